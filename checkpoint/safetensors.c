@@ -1,0 +1,158 @@
+#include "checkpoint/safetensors.h"
+
+#include "runtime/graph.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <xxhash.h>
+
+/* The header's limit is the format's own. */
+enum { MAX_HEADER_BYTES = 100000000, PIECE_FLOATS = 1 << 18 };
+
+lk_status lk_safetensors_open(const char *path, lk_safetensors *out) {
+  *out = (lk_safetensors){.path = lk_path_of("%s", path)};
+  LK_TRY(lk_map_file(path, &out->file));
+  uint64_t length = 0;
+  if (out->file.bytes >= sizeof length) memcpy(&length, out->file.data, sizeof length);
+  LK_REQUIRE(length > 0 && length <= MAX_HEADER_BYTES && length <= out->file.bytes - sizeof length,
+             "%s is not a safetensors file, or is cut short", path);
+  out->data_start = sizeof length + length;
+  return lk_json_parse(out->file.data + sizeof length, length, path, &out->header);
+}
+
+void lk_safetensors_close(lk_safetensors *file) {
+  json_decref(file->header);
+  file->header = NULL;
+  lk_unmap(&file->file);
+}
+
+static lk_dtype float_dtype_named(const char *name) {
+  static const char *const names[] = {
+      [LK_F32] = "F32", [LK_F64] = "F64", [LK_F16] = "F16", [LK_BF16] = "BF16"};
+  for (lk_dtype dtype = LK_F32; dtype <= LK_BF16; dtype++)
+    if (strcmp(name, names[dtype]) == 0) return dtype;
+  return LK_NO_DTYPE;
+}
+
+lk_status lk_safetensors_find(const lk_safetensors *file, const char *name, const lk_shape *shape,
+                              lk_tensor *out) {
+  const char *path = file->path.text;
+  json_t *entry = json_object_get(file->header, name);
+  LK_REQUIRE(entry, "%s has no tensor '%s'", path, name);
+  const char *dtype = NULL;
+  json_t *dims = NULL;
+  json_int_t begin = 0;
+  json_int_t end = 0;
+  LK_REQUIRE(json_unpack(entry, "{s:s, s:o, s:[II]}", "dtype", &dtype, "shape", &dims,
+                         "data_offsets", &begin, &end) == 0 &&
+                 json_array_size(dims) <= LK_MAX_RANK,
+             "%s describes '%s' wrongly", path, name);
+  lk_type type = {float_dtype_named(dtype), {.rank = (int)json_array_size(dims)}};
+  for (int axis = 0; axis < type.shape.rank; axis++)
+    type.shape.dims[axis] = json_integer_value(json_array_get(dims, (size_t)axis));
+  LK_REQUIRE(type.dtype != LK_NO_DTYPE, "%s holds '%s' as %s, not as floats", path, name, dtype);
+  LK_REQUIRE(lk_shape_equal(&type.shape, shape), "%s holds '%s' as %s, but the model's is %s", path,
+             name, LK_SHOW(type.shape), LK_SHOW(*shape));
+  LK_REQUIRE(begin >= 0 && end >= begin && (size_t)(end - begin) == lk_type_bytes(&type) &&
+                 (size_t)end <= file->file.bytes - file->data_start,
+             "%s is cut short or damaged at '%s'", path, name);
+  *out = (lk_tensor){type, (void *)(file->file.data + file->data_start + begin)};
+  return LK_OK;
+}
+
+/* Returns NULL if a name is not UTF-8, or without memory. */
+static char *header_text(const lk_tensor_source *source) {
+  /* Hugging Face's loaders want to be told that the layouts are PyTorch's. */
+  json_t *header = json_pack("{s:{s:s}}", "__metadata__", "format", "pt");
+  json_int_t offset = 0;
+  int failed = 0;
+  for (int i = 0; i < source->count; i++) {
+    const lk_shape *shape = &source->tensors[i].shape;
+    json_t *dims = json_array();
+    for (int axis = 0; axis < shape->rank; axis++)
+      failed |= json_array_append_new(dims, json_integer(shape->dims[axis]));
+    json_int_t end = offset + (json_int_t)(lk_elements(shape) * sizeof(float));
+    json_t *entry =
+        json_pack("{s:s, s:o, s:[II]}", "dtype", "F32", "shape", dims, "data_offsets", offset, end);
+    failed |= json_object_set_new(header, source->tensors[i].name, entry);
+    offset = end;
+  }
+  char *text = failed ? NULL : json_dumps(header, JSON_COMPACT);
+  json_decref(header);
+  return text;
+}
+
+typedef struct output {
+  lk_writer writer;
+  XXH3_state_t *hash;
+} output;
+
+static void put(output *to, const void *data, size_t bytes) {
+  if (!to) return;
+  lk_writer_write(&to->writer, data, bytes);
+  XXH3_64bits_update(to->hash, data, bytes);
+}
+
+static void put_header(output *to, const lk_tensor_source *source) {
+  char *text = header_text(source);
+  if (!text) {
+    to->writer.status =
+        lk_fail(LK_INVALID, "cannot write %s: a tensor's name is not UTF-8", to->writer.path.text);
+    return;
+  }
+  uint64_t length = lk_round_up(strlen(text), sizeof length);
+  put(to, &length, sizeof length);
+  put(to, text, strlen(text));
+  put(to, "       ", length - strlen(text));
+  free(text);
+}
+
+static lk_status put_tensors(output *to, const lk_tensor_source *source, float *piece) {
+  for (int i = 0; i < source->count; i++) {
+    size_t count = lk_elements(&source->tensors[i].shape);
+    for (size_t begin = 0; begin < count; begin += PIECE_FLOATS) {
+      lk_range range = {begin, LK_MIN(count, begin + PIECE_FLOATS)};
+      LK_TRY(source->read(source->context, i, range, piece));
+      put(to, piece, lk_range_size(range) * sizeof *piece);
+    }
+  }
+  return LK_OK;
+}
+
+lk_status lk_safetensors_write(const char *path, const lk_tensor_source *source,
+                               uint64_t *checksum) {
+  float *piece = lk_calloc(PIECE_FLOATS, sizeof *piece);
+  output to = {.hash = XXH3_createState()};
+  lk_status status = piece && to.hash ? LK_OK : lk_fail(LK_NO_MEMORY, "out of memory");
+  if (status == LK_OK && !path) status = put_tensors(NULL, source, piece);
+  if (status == LK_OK && path) {
+    XXH3_64bits_reset(to.hash);
+    lk_writer_open(&to.writer, path);
+    put_header(&to, source);
+    status = lk_writer_close(&to.writer, put_tensors(&to, source, piece));
+    *checksum = XXH3_64bits_digest(to.hash);
+  }
+  XXH3_freeState(to.hash);
+  free(piece);
+  return status;
+}
+
+static lk_status read_weight(void *context, int tensor, lk_range range, float *out) {
+  const lk_graph *graph = context;
+  memcpy(out, graph->weights[tensor].data + range.begin, lk_range_size(range) * sizeof *out);
+  return LK_OK;
+}
+
+lk_status lk_graph_save_weights(const lk_graph *graph, const char *path) {
+  LK_TRY(lk_graph_status(graph));
+  lk_tensor_source source = {graph->weight_count,
+                             lk_calloc((size_t)graph->weight_count, sizeof *source.tensors),
+                             read_weight, (void *)graph};
+  LK_ALLOCATED(source.tensors);
+  for (int i = 0; i < graph->weight_count; i++)
+    source.tensors[i] = (struct lk_named_shape){graph->weights[i].name, graph->weights[i].shape};
+  uint64_t checksum = 0;
+  lk_status status = lk_safetensors_write(path, &source, &checksum);
+  free(source.tensors);
+  return status;
+}

@@ -1,0 +1,41 @@
+/* Safetensors files: an 8-byte length, a JSON header of that length, and the tensors' bytes. */
+#ifndef LK_CHECKPOINT_SAFETENSORS_H
+#define LK_CHECKPOINT_SAFETENSORS_H
+
+#include "checkpoint/json.h"
+#include "runtime/file.h"
+#include "runtime/tensor.h"
+
+typedef struct lk_safetensors {
+  lk_path path;
+  lk_mapping file;
+  json_t *header;
+  size_t data_start;
+} lk_safetensors;
+
+/* Close it even if opening fails. */
+lk_status lk_safetensors_open(const char *path, lk_safetensors *out);
+void lk_safetensors_close(lk_safetensors *file);
+
+/* Refuses a tensor that is missing, not of floats, or not of `shape`. The data is the mapping's,
+ * and may not be aligned. */
+lk_status lk_safetensors_find(const lk_safetensors *file, const char *name, const lk_shape *shape,
+                              lk_tensor *out);
+
+/* The fp32 tensors of a file to be written. They are read piece by piece, in order. */
+typedef struct lk_tensor_source {
+  int count;
+  struct lk_named_shape {
+    const char *name;
+    lk_shape shape;
+  } *tensors;
+  lk_status (*read)(void *context, int tensor, lk_range range, float *out);
+  void *context;
+} lk_tensor_source;
+
+/* Makes every call to `read` even if writing fails, and with a NULL path does nothing else: so all
+ * processes can follow one that writes. `*checksum` gets the file's XXH3. */
+lk_status lk_safetensors_write(const char *path, const lk_tensor_source *source,
+                               uint64_t *checksum);
+
+#endif

@@ -1,0 +1,153 @@
+/* Messages between processes. Every call is non-blocking and then polled, so that it has a limit.
+ */
+#include "collectives/mpi/transport.h"
+
+#include "collectives/deadline.h"
+#include "collectives/shared_memory.h"
+#include "runtime/device.h"
+
+#include <stdio.h>
+
+/* MPI counts in int. */
+enum { MAX_MESSAGE_BYTES = 1 << 30 };
+
+/* A process that has failed does not wait long to tell the others: they may be waiting for it
+ * somewhere else, and never come. */
+static const double seconds_to_tell_failure = 5;
+
+lk_status lk_mpi_check(int code, const char *call) {
+  if (code == MPI_SUCCESS) return LK_OK;
+  char text[MPI_MAX_ERROR_STRING] = "";
+  int length = 0;
+  MPI_Error_string(code, text, &length);
+  return lk_fail(LK_FAILED, "%s failed: %s", call, text);
+}
+
+lk_status lk_mpi_wait(lk_world *world, MPI_Request *request, const char *for_what) {
+  lk_deadline deadline = {.limit = world->patience};
+  do {
+    int done = 0;
+    LK_MPI(MPI_Test(request, &done, MPI_STATUS_IGNORE));
+    if (done) return LK_OK;
+  } while (lk_keep_waiting(&deadline));
+  world->broken = true;
+  return lk_fail(LK_TIMEOUT, "rank %d waited %g s for %s; if that is too short, raise --timeout",
+                 world->rank, world->patience, for_what);
+}
+
+static lk_status broadcast(lk_world *world, MPI_Comm comm, int root, void *data, size_t bytes) {
+  for (size_t done = 0; done < bytes; done += MAX_MESSAGE_BYTES) {
+    MPI_Request request = MPI_REQUEST_NULL;
+    int count = (int)LK_MIN(bytes - done, MAX_MESSAGE_BYTES);
+    LK_MPI(MPI_Ibcast((char *)data + done, count, MPI_BYTE, root, comm, &request));
+    LK_TRY(lk_mpi_wait(world, &request, "a broadcast"));
+  }
+  return LK_OK;
+}
+
+lk_status lk_world_broadcast(lk_world *world, void *data, size_t bytes) {
+  return world->size > 1 ? broadcast(world, world->mpi->all, 0, data, bytes) : LK_OK;
+}
+
+typedef struct verdict {
+  lk_status status;
+  char message[LK_MESSAGE_BYTES];
+} verdict;
+
+/* Replaces `outcome` with that of the lowest rank that failed by itself, or else at all. */
+static lk_status find_verdict(lk_world *world, MPI_Comm comm, verdict *outcome) {
+  int rank = 0;
+  LK_MPI(MPI_Comm_rank(comm, &rank));
+  int claim = outcome->status == LK_PEER_FAILED ? world->size + rank : rank;
+  if (outcome->status == LK_OK) claim = 2 * world->size;
+  MPI_Request request = MPI_REQUEST_NULL;
+  LK_MPI(MPI_Iallreduce(MPI_IN_PLACE, &claim, 1, MPI_INT, MPI_MIN, comm, &request));
+  LK_TRY(lk_mpi_wait(world, &request, "the other ranks"));
+  if (claim == 2 * world->size) return LK_OK;
+  return broadcast(world, comm, claim % world->size, outcome, sizeof *outcome);
+}
+
+static lk_status agree(lk_world *world, MPI_Comm comm, lk_status status) {
+  if (status == LK_TIMEOUT) world->broken = true;
+  if (world->broken)
+    return status != LK_OK ? status : lk_fail(LK_TIMEOUT, "the other ranks were lost earlier");
+  verdict outcome;
+  outcome.status = status;
+  snprintf(outcome.message, sizeof outcome.message, "%s",
+           status == LK_OK ? "" : lk_error_message());
+  double patience = world->patience;
+  if (status != LK_OK) world->patience = seconds_to_tell_failure;
+  lk_status reached = find_verdict(world, comm, &outcome);
+  world->patience = patience;
+  if (outcome.status == LK_OK) return reached;
+  return lk_fail(outcome.status, "%s", outcome.message);
+}
+
+lk_status lk_world_agree(lk_world *world, lk_status status) {
+  return world->size > 1 ? agree(world, world->mpi->all, status) : status;
+}
+
+lk_status lk_world_require_same(lk_world *world, uint64_t value, const char *what) {
+  uint64_t first = value;
+  lk_status status = lk_world_broadcast(world, &first, sizeof first);
+  if (status == LK_OK && first != value)
+    status = lk_fail(LK_INVALID, "rank %d differs from rank 0 in %s", world->rank, what);
+  return lk_world_agree(world, status);
+}
+
+lk_status lk_world_exchange(lk_world *world, int to_rank, const void *send, size_t send_bytes,
+                            int from_rank, void *receive, size_t receive_bytes) {
+  char sender[32];
+  char receiver[32];
+  snprintf(sender, sizeof sender, "rank %d", from_rank);
+  snprintf(receiver, sizeof receiver, "rank %d", to_rank);
+  for (size_t done = 0; done < LK_MAX(send_bytes, receive_bytes); done += MAX_MESSAGE_BYTES) {
+    MPI_Request incoming = MPI_REQUEST_NULL;
+    MPI_Request outgoing = MPI_REQUEST_NULL;
+    MPI_Comm comm = world->mpi->all;
+    if (done < receive_bytes) {
+      int count = (int)LK_MIN(receive_bytes - done, MAX_MESSAGE_BYTES);
+      LK_MPI(MPI_Irecv((char *)receive + done, count, MPI_BYTE, from_rank, 0, comm, &incoming));
+    }
+    if (done < send_bytes) {
+      int count = (int)LK_MIN(send_bytes - done, MAX_MESSAGE_BYTES);
+      LK_MPI(MPI_Isend((const char *)send + done, count, MPI_BYTE, to_rank, 0, comm, &outgoing));
+    }
+    LK_TRY(lk_mpi_wait(world, &incoming, sender));
+    LK_TRY(lk_mpi_wait(world, &outgoing, receiver));
+  }
+  return LK_OK;
+}
+
+lk_status lk_world_sum_leaders(lk_world *world, double *values, size_t count) {
+  MPI_Request request = MPI_REQUEST_NULL;
+  MPI_Comm comm = world->mpi->leaders;
+  LK_MPI(MPI_Iallreduce(MPI_IN_PLACE, values, (int)count, MPI_DOUBLE, MPI_SUM, comm, &request));
+  return lk_mpi_wait(world, &request, "an all-reduce between hosts");
+}
+
+lk_status lk_mpi_share(lk_world *world, MPI_Comm comm, size_t bytes, void **out) {
+  *out = NULL;
+  int rank = 0;
+  LK_MPI(MPI_Comm_rank(comm, &rank));
+  lk_shared_handle handle = {.descriptor = -1};
+  LK_TRY(agree(world, comm, rank == 0 ? lk_shared_create(bytes, &handle) : LK_OK));
+  lk_status status = broadcast(world, comm, 0, &handle, sizeof handle);
+  if (status == LK_OK) status = lk_shared_map(&handle, bytes, out);
+  status = agree(world, comm, status);
+  if (rank == 0) lk_shared_close(&handle);
+  if (status != LK_OK) {
+    lk_free_pages(*out, lk_shared_size(bytes));
+    *out = NULL;
+  }
+  return status;
+}
+
+lk_status lk_world_share(lk_world *world, size_t bytes, void **out) {
+  if (world->group_size == 1) return lk_world_agree(world, lk_alloc_pages(bytes, out));
+  return lk_world_agree(world, lk_mpi_share(world, world->mpi->group, bytes, out));
+}
+
+void lk_world_unshare(const lk_world *world, void *memory, size_t bytes) {
+  lk_free_pages(memory, world->group_size == 1 ? bytes : lk_shared_size(bytes));
+}

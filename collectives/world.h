@@ -1,0 +1,44 @@
+/* The processes of a job, and the transport between them. Processes that can share memory form a
+ * group: as a rule, those on one host. Only the thread that created the world may call these. */
+#ifndef LK_COLLECTIVES_WORLD_H
+#define LK_COLLECTIVES_WORLD_H
+
+#include "runtime/base.h"
+
+#include <lockstep/world.h>
+
+typedef struct lk_group {
+  int leader;       /* The rank of its first process. */
+  lk_range members; /* Its processes, numbered through all groups in order. */
+} lk_group;
+
+struct lk_world {
+  int rank, size;
+  int group, group_count, group_rank, group_size;
+  lk_group *groups;
+  int cores;       /* This process's share of the cores that it may run on. */
+  double patience; /* The longest wait for another process, in seconds. */
+  bool broken;     /* A wait ran out, so no more messages can be trusted to pair up. */
+  struct lk_mpi *mpi;
+};
+
+/* A world of this process alone, whatever launched it. */
+lk_status lk_world_create_alone(lk_world **out);
+
+lk_status lk_world_broadcast(lk_world *world, void *data, size_t bytes);
+
+/* Fails on all processes, naming the lowest rank that differs, unless all give the same value. */
+lk_status lk_world_require_same(lk_world *world, uint64_t value, const char *what);
+
+/* Sends and receives at once. A side with no bytes is skipped. */
+lk_status lk_world_exchange(lk_world *world, int to_rank, const void *send, size_t send_bytes,
+                            int from_rank, void *receive, size_t receive_bytes);
+
+/* Sums in place over the groups' leaders, which alone call it. */
+lk_status lk_world_sum_leaders(lk_world *world, double *values, size_t count);
+
+/* Zeroed memory that the whole group maps; its processes all ask for the same size. */
+lk_status lk_world_share(lk_world *world, size_t bytes, void **out);
+void lk_world_unshare(const lk_world *world, void *memory, size_t bytes);
+
+#endif

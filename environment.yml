@@ -1,0 +1,19 @@
+# Everything Lockstep links or launches with. `make` installs it into .deps/.
+name: lockstep
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - cmake >=3.25
+  - ninja
+  - pkg-config
+  - openmpi >=5,<6
+  - onednn >=3.7,<4 omp_*
+  - sleef
+  - protobuf-c
+  - jansson
+  - xxhash
+  - zlib
+  - libzip
+  - popt
+  - cmocka

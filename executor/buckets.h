@@ -1,0 +1,67 @@
+/* Where the weights, their gradients and the optimizer's state lie. It is fixed once per run, and
+ * every plan obeys it. */
+#ifndef LK_EXECUTOR_BUCKETS_H
+#define LK_EXECUTOR_BUCKETS_H
+
+#include "collectives/comm.h"
+#include "runtime/graph.h"
+
+/* The blocks of memory that a plan's addresses are relative to. */
+typedef enum lk_region {
+  LK_WORKSPACE, /* Values that live within one step. */
+  LK_CONSTANTS,
+  LK_UNTRAINED, /* Buffers and parameters that are in no bucket, in fp32. */
+  LK_WEIGHTS,   /* The buckets as kernels read them. */
+  LK_MASTER,    /* The fp32 originals of the buckets that have a low type. */
+  LK_FIRST_MOMENT,
+  LK_SECOND_MOMENT,
+  LK_GRADIENTS, /* Those of every member of the group, one after another. */
+  LK_REGION_COUNT
+} lk_region;
+
+typedef struct lk_location {
+  lk_region region;
+  size_t offset; /* In bytes. */
+} lk_location;
+
+/* A flat run of parameters, with zeros between them. One bucket is one collective. */
+typedef struct lk_bucket {
+  lk_dtype dtype;
+  bool decays;
+  size_t count;
+  int weight_count;
+  lk_range held;                  /* The elements whose optimizer state this group has. */
+  size_t starts[LK_REGION_COUNT]; /* In bytes. */
+} lk_bucket;
+
+typedef struct lk_slot {
+  int bucket;    /* -1 for a weight that is not trained. */
+  size_t offset; /* In elements of its bucket, or of LK_UNTRAINED. */
+} lk_slot;
+
+typedef struct lk_state_layout {
+  lk_dtype low; /* LK_F32 without mixed precision. */
+  bool sharded; /* Strategy `reduce`: a replica updates its own shard, and a group has one state. */
+  int moment_count;
+  int bucket_count;
+  lk_bucket *buckets;            /* In the order in which backward finishes them. */
+  lk_slot *slots;                /* Per weight. */
+  size_t bytes[LK_REGION_COUNT]; /* For LK_GRADIENTS, one member's. */
+} lk_state_layout;
+
+/* Fills in a layout whose first three fields are set. The trained weights are those with a gradient
+ * among the results of `step`. `decays` has an entry per weight. A bucket closes at `bucket_bytes`
+ * of gradients. */
+lk_status lk_plan_buckets(const lk_graph *step, const bool *decays, size_t bucket_bytes,
+                          const lk_comm *comm, lk_arena *arena, lk_state_layout *layout);
+
+lk_dtype lk_weight_dtype(const lk_state_layout *layout, int weight);
+
+/* Where element `index` of a bucket lies in `region`. LK_MASTER is the weights if those are fp32.
+ */
+lk_location lk_bucket_location(const lk_bucket *bucket, lk_region region, size_t index);
+
+/* Where kernels read a weight. */
+lk_location lk_weight_location(const lk_state_layout *layout, int weight);
+
+#endif

@@ -1,0 +1,28 @@
+/* From a differentiated step to a plan. */
+#include "executor/plan.h"
+
+static lk_status lower(lk_graph **graph, const lk_duty *duty) {
+  LK_TRY(lk_fuse_epilogues(graph));
+  LK_TRY(lk_set_precision(graph, duty->layout));
+  LK_TRY(lk_parallelize(graph, duty));
+  LK_TRY(lk_fuse_chains(graph));
+  return lk_lay_out(graph);
+}
+
+static bool uses(const lk_graph *graph, const lk_op_def *op) {
+  for (int i = 0; i < graph->node_count; i++)
+    if (graph->nodes[i]->op == op) return true;
+  return false;
+}
+
+lk_status lk_compile(lk_graph *step, const lk_duty *duty, lk_target *target, lk_plan **out) {
+  for (;;) {
+    lk_graph *lowered = step;
+    const lk_op_def *refused = NULL;
+    LK_TRY(lower(&lowered, duty));
+    lk_status status = lk_plan_create(lowered, target, out, &refused);
+    if (status != LK_UNSUPPORTED || !refused || !refused->expand || !uses(step, refused))
+      return status;
+    LK_TRY(lk_expand_op(&step, refused));
+  }
+}

@@ -1,0 +1,74 @@
+#include "executor/passes/passes.h"
+
+#include "executor/passes/rewrite.h"
+#include "ops/chain.h"
+
+typedef struct draft {
+  lk_chain chain;
+  int input_count;
+  lk_value inputs[LK_CHAIN_INPUTS];
+} draft;
+
+/* These return a register, or -1 if the chain is full. */
+static int add_input(draft *chain, lk_value value) {
+  for (int i = 0; i < chain->input_count; i++)
+    if (chain->inputs[i] == value) return i;
+  if (chain->input_count == LK_CHAIN_INPUTS) return -1;
+  chain->inputs[chain->input_count] = value;
+  return chain->input_count++;
+}
+
+/* `registers` holds the node's inputs. */
+static int add_steps(draft *chain, const lk_node *node, const int *registers) {
+  lk_chain steps = lk_chain_of(node);
+  int first = chain->chain.step_count;
+  for (int i = 0; i < node->input_count; i++)
+    if (registers[i] < 0) return -1;
+  if (first + steps.step_count > LK_CHAIN_STEPS) return -1;
+  for (int s = 0; s < steps.step_count; s++) {
+    struct lk_chain_step step = steps.steps[s];
+    for (int k = 0; k < LK_FORMULA_OPERANDS; k++)
+      step.operands[k] = step.operands[k] < LK_CHAIN_INPUTS ? registers[step.operands[k]]
+                                                            : step.operands[k] + first;
+    chain->chain.steps[chain->chain.step_count++] = step;
+  }
+  return LK_CHAIN_INPUTS + chain->chain.step_count - 1;
+}
+
+static int add_node(draft *chain, const lk_node *node) {
+  int registers[LK_CHAIN_INPUTS] = {0};
+  for (int i = 0; i < node->input_count; i++)
+    registers[i] = add_input(chain, node->inputs[i]);
+  return add_steps(chain, node, registers);
+}
+
+/* A producer that is broadcast stays apart, or it would be computed many times over. */
+static lk_value merge(lk_graph *g, const lk_node *node, const lk_type *out) {
+  draft chain = {0};
+  int registers[LK_CHAIN_INPUTS] = {0};
+  for (int i = 0; i < node->input_count; i++) {
+    lk_value input = node->inputs[i];
+    const lk_node *producer = lk_private_producer(g, input, NULL);
+    bool merges =
+        producer && lk_can_chain(g, producer) && lk_size_of(g, input) == lk_elements(&out->shape);
+    registers[i] = merges ? add_node(&chain, producer) : add_input(&chain, input);
+  }
+  if (chain.chain.step_count == 0 || add_steps(&chain, node, registers) < 0) return LK_NO_VALUE;
+  lk_chain *payload = lk_graph_alloc(g, 1, sizeof *payload);
+  if (payload) *payload = chain.chain;
+  lk_attrs attrs = {.dtype = out->dtype, .data = payload, .bytes = sizeof *payload};
+  return lk_emit(g, &lk_op_chain, &attrs, chain.input_count, chain.inputs);
+}
+
+lk_status lk_fuse_chains(lk_graph **graph) {
+  lk_rewrite rewrite;
+  LK_TRY(lk_rewrite_begin(&rewrite, *graph, (*graph)->arena));
+  for (const lk_node *node; (node = lk_rewrite_next(&rewrite));) {
+    bool can_chain = lk_can_chain(rewrite.from, rewrite.old);
+    if (can_chain)
+      rewrite.outputs[0] = merge(rewrite.to, node, &lk_info(rewrite.from, node->outputs[0])->type);
+    if (!can_chain || !rewrite.outputs[0]) lk_rewrite_keep(&rewrite);
+  }
+  lk_rewrite_keep_results(&rewrite);
+  return lk_rewrite_end(&rewrite, graph);
+}

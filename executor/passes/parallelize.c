@@ -1,0 +1,229 @@
+/* Turns a step on the local samples into one replica's share of the global step.
+ *
+ * A bucket is reduced as soon as backward has filled it and those before it. Updates come last,
+ * after a barrier, since the group's members read the same weights. Where one group holds every
+ * replica and nothing is clipped, there is no separate reduction: the owner of a shard reads its
+ * peers' gradients as it updates. */
+#include "executor/passes/passes.h"
+
+#include "executor/passes/rewrite.h"
+
+typedef struct sharing {
+  lk_rewrite rewrite;
+  const lk_duty *duty;
+  lk_graph *g;
+  int *first_gradient, *next_gradient; /* Lists of results per old value, counted from 1. */
+  int *stored;                         /* Per bucket: how many of its gradients are in place. */
+  int reduced;                         /* How many buckets are. */
+} sharing;
+
+static lk_value state_at(lk_graph *g, lk_location where, lk_dtype dtype, lk_shape shape) {
+  lk_attrs attrs = {
+      .dtype = dtype, .shape = shape, .index = (int)where.region, .start = (int64_t)where.offset};
+  return lk_emit(g, &lk_op_state, &attrs, 0, NULL);
+}
+
+static lk_value bucket_part(const sharing *pass, const lk_bucket *bucket, lk_region region,
+                            lk_range range) {
+  lk_dtype dtype = region == LK_WEIGHTS ? bucket->dtype : LK_F32;
+  return state_at(pass->g, lk_bucket_location(bucket, region, range.begin), dtype,
+                  LK_SHAPE((int64_t)lk_range_size(range)));
+}
+
+static lk_value gradients_at(const sharing *pass, const lk_bucket *bucket, int member, size_t index,
+                             lk_shape shape) {
+  lk_location where = lk_bucket_location(bucket, LK_GRADIENTS, index);
+  where.offset += (size_t)member * pass->duty->layout->bytes[LK_GRADIENTS];
+  return state_at(pass->g, where, LK_F32, shape);
+}
+
+static lk_value gradients_of(const sharing *pass, const lk_bucket *bucket, int member,
+                             lk_range range) {
+  return gradients_at(pass, bucket, member, range.begin, LK_SHAPE((int64_t)lk_range_size(range)));
+}
+
+static bool sums_while_updating(const lk_duty *duty) {
+  return duty->comm->size == 1 ||
+         (duty->layout->sharded && duty->comm->members == duty->comm->size &&
+          duty->rule.clip_norm == 0);
+}
+
+/* An idle replica must still take part, although nothing may read the sum. */
+static lk_value all_reduce(const sharing *pass, lk_value x) {
+  lk_graph *g = pass->g;
+  lk_value sum = lk_emit(g, &lk_op_all_reduce, NULL, LK_INPUTS(x));
+  lk_graph_add_result(g, (lk_result){.value = sum, .role = LK_KEPT});
+  return sum;
+}
+
+static lk_value own_share(const sharing *pass, lk_value x) {
+  return pass->duty->rows ? x : lk_zeros_like(pass->g, x);
+}
+
+static void reduce_full_buckets(sharing *pass) {
+  const lk_state_layout *layout = pass->duty->layout;
+  if (!pass->duty->updates || sums_while_updating(pass->duty)) return;
+  for (; pass->reduced < layout->bucket_count; pass->reduced++) {
+    const lk_bucket *bucket = &layout->buckets[pass->reduced];
+    if (pass->stored[pass->reduced] < bucket->weight_count) return;
+    lk_value sums = gradients_of(pass, bucket, 0, (lk_range){0, bucket->count});
+    lk_value own =
+        gradients_of(pass, bucket, pass->duty->comm->member, (lk_range){0, bucket->count});
+    lk_attrs attrs = {.step = (int64_t)(layout->bytes[LK_GRADIENTS] / sizeof(float))};
+    lk_emit(pass->g, &lk_op_reduce_scatter, &attrs, LK_INPUTS(sums, own));
+    if (!layout->sharded) lk_emit(pass->g, &lk_op_all_gather, NULL, LK_INPUTS(sums));
+  }
+}
+
+static void store_gradients(sharing *pass, lk_value old, lk_value value) {
+  const lk_duty *duty = pass->duty;
+  for (int number = pass->first_gradient[old]; number; number = pass->next_gradient[number]) {
+    lk_slot slot = duty->layout->slots[pass->rewrite.from->results[number - 1].weight];
+    const lk_bucket *bucket = &duty->layout->buckets[slot.bucket];
+    lk_value place =
+        gradients_at(pass, bucket, duty->comm->member, slot.offset, lk_shape_of(pass->g, value));
+    lk_attrs attrs = {.accumulate = duty->accumulates, .direct = !duty->accumulates};
+    lk_emit(pass->g, &lk_op_store, &attrs, LK_INPUTS(place, own_share(pass, value)));
+    pass->stored[slot.bucket]++;
+    reduce_full_buckets(pass);
+  }
+}
+
+/* Replaces each value by its mean over the replicas, weighted by their rows, in one collective. */
+static void average(const sharing *pass, int count, lk_value *values) {
+  lk_graph *g = pass->g;
+  values[count] = lk_constant(g, LK_F32, LK_SHAPE(1), (float[]){1});
+  lk_value weighted =
+      lk_scale(g, lk_cast(g, lk_concat(g, count + 1, values, 0), LK_F64), (double)pass->duty->rows);
+  lk_value sums = all_reduce(pass, own_share(pass, weighted));
+  lk_value means = lk_cast(g, lk_div(g, sums, lk_slice(g, sums, 0, -1, INT64_MAX, 1)), LK_F32);
+  int64_t start = 0;
+  for (int i = 0; i < count; i++) {
+    int64_t end = start + lk_dim(g, values[i], 0);
+    values[i] = lk_slice(g, means, 0, start, end, 1);
+    start = end;
+  }
+}
+
+static void store_running_statistics(const sharing *pass) {
+  const lk_graph *from = pass->rewrite.from;
+  lk_value *values = lk_graph_alloc(pass->g, (size_t)from->result_count + 1, sizeof *values);
+  int count = 0;
+  for (int i = 0; values && i < from->result_count; i++)
+    if (from->results[i].role == LK_UPDATE)
+      values[count++] = pass->rewrite.map[from->results[i].value];
+  if (count && pass->duty->local_norms && pass->duty->comm->size > 1) average(pass, count, values);
+  for (int i = 0, next = 0; next < count; i++) {
+    if (from->results[i].role != LK_UPDATE) continue;
+    int weight = from->results[i].weight;
+    lk_value place = state_at(pass->g, lk_weight_location(pass->duty->layout, weight), LK_F32,
+                              from->weights[weight].shape);
+    lk_emit(pass->g, &lk_op_store, NULL, LK_INPUTS(place, values[next++]));
+  }
+}
+
+/* The squared norm of the summed gradient, in one part per bucket. */
+static lk_value gradient_squares(const sharing *pass) {
+  const lk_duty *duty = pass->duty;
+  lk_graph *g = pass->g;
+  lk_value *parts = lk_graph_alloc(g, (size_t)duty->layout->bucket_count, sizeof *parts);
+  if (!parts) return LK_NO_VALUE;
+  for (int i = 0; i < duty->layout->bucket_count; i++) {
+    const lk_bucket *bucket = &duty->layout->buckets[i];
+    lk_range own = lk_own_shard(duty->comm, bucket->count);
+    parts[i] = lk_range_size(own) ? lk_emit(g, &lk_op_sum_squares, NULL,
+                                            LK_INPUTS(gradients_of(pass, bucket, 0, own)))
+                                  : lk_constant(g, LK_F64, LK_SHAPE(1), (double[]){0});
+  }
+  lk_value squares = lk_concat(g, duty->layout->bucket_count, parts, 0);
+  return duty->comm->size > 1 ? all_reduce(pass, squares) : squares;
+}
+
+static void update_bucket(const sharing *pass, const lk_bucket *bucket, lk_value factors,
+                          lk_value squares) {
+  const lk_duty *duty = pass->duty;
+  lk_range own = duty->layout->sharded ? lk_own_shard(duty->comm, bucket->count)
+                                       : (lk_range){0, bucket->count};
+  int sources = sums_while_updating(duty) ? duty->comm->members : 1;
+  lk_value *inputs =
+      lk_graph_alloc(pass->g, (size_t)LK_UPDATE_GRADIENTS + (size_t)sources, sizeof *inputs);
+  lk_update_rule *rule = lk_graph_alloc(pass->g, 1, sizeof *rule);
+  if (!inputs || !rule || lk_range_size(own) == 0) return;
+  *rule = duty->rule;
+  if (!bucket->decays) rule->weight_decay = 0;
+
+  inputs[LK_UPDATE_FACTORS] = factors;
+  inputs[LK_UPDATE_SQUARES] = squares;
+  inputs[LK_UPDATE_MASTER] = bucket_part(pass, bucket, LK_MASTER, own);
+  if (bucket->dtype != LK_F32) inputs[LK_UPDATE_COPY] = bucket_part(pass, bucket, LK_WEIGHTS, own);
+  for (int i = 0; i < duty->layout->moment_count; i++)
+    inputs[LK_UPDATE_FIRST_MOMENT + i] =
+        bucket_part(pass, bucket, (lk_region)(LK_FIRST_MOMENT + i), own);
+  for (int member = 0; member < sources; member++)
+    inputs[LK_UPDATE_GRADIENTS + member] = gradients_of(pass, bucket, member, own);
+  lk_attrs attrs = {.data = rule, .bytes = sizeof *rule};
+  lk_emit(pass->g, &lk_op_update, &attrs, LK_UPDATE_GRADIENTS + sources, inputs);
+}
+
+static void update_weights(const sharing *pass) {
+  const lk_duty *duty = pass->duty;
+  const lk_state_layout *layout = duty->layout;
+  lk_graph *g = pass->g;
+  lk_value factors = lk_input(g, LK_FACTORS_INPUT, LK_F64, LK_SHAPE(LK_FACTOR_COUNT));
+  lk_value squares = duty->rule.clip_norm > 0 ? gradient_squares(pass) : LK_NO_VALUE;
+  if (layout->sharded && duty->comm->members > 1) lk_emit(g, &lk_op_barrier, NULL, 0, NULL);
+  for (int i = 0; i < layout->bucket_count; i++)
+    update_bucket(pass, &layout->buckets[i], factors, squares);
+
+  bool gathers = layout->sharded && duty->comm->members < duty->comm->size;
+  for (int i = 0; gathers && i < layout->bucket_count; i++) {
+    lk_value weights =
+        bucket_part(pass, &layout->buckets[i], LK_WEIGHTS, (lk_range){0, layout->buckets[i].count});
+    lk_emit(g, &lk_op_all_gather, NULL, LK_INPUTS(weights));
+  }
+  /* The next step must not read weights, or overwrite gradients, that a peer is still busy with. */
+  if (!gathers && duty->comm->members > 1) lk_emit(g, &lk_op_barrier, NULL, 0, NULL);
+}
+
+static void share_node(sharing *pass, const lk_node *node) {
+  lk_value *outputs = pass->rewrite.outputs;
+  if (node->op == &lk_op_weight) {
+    outputs[0] = state_at(pass->g, lk_weight_location(pass->duty->layout, node->attrs.index),
+                          node->attrs.dtype, node->attrs.shape);
+  } else if (node->op == &lk_op_all_reduce) {
+    bool is_local = pass->duty->comm->size == 1 || pass->duty->local_norms;
+    outputs[0] = is_local ? node->inputs[0] : all_reduce(pass, own_share(pass, node->inputs[0]));
+  } else {
+    lk_rewrite_keep(&pass->rewrite);
+  }
+  for (int i = 0; i < node->output_count; i++)
+    store_gradients(pass, node->outputs[i], outputs[i]);
+}
+
+lk_status lk_parallelize(lk_graph **graph, const lk_duty *duty) {
+  const lk_graph *from = *graph;
+  sharing pass = {
+      .duty = duty,
+      .first_gradient = lk_arena_alloc(from->arena, (size_t)from->value_count, sizeof(int)),
+      .next_gradient = lk_arena_alloc(from->arena, (size_t)from->result_count + 1, sizeof(int)),
+      .stored = lk_arena_alloc(from->arena, (size_t)duty->layout->bucket_count, sizeof(int))};
+  LK_ALLOCATED(pass.first_gradient && pass.next_gradient && pass.stored);
+  LK_TRY(lk_rewrite_begin(&pass.rewrite, from, from->arena));
+  pass.g = pass.rewrite.to;
+  for (int i = 0; i < from->result_count; i++) {
+    if (from->results[i].role != LK_GRADIENT) continue;
+    pass.next_gradient[i + 1] = pass.first_gradient[from->results[i].value];
+    pass.first_gradient[from->results[i].value] = i + 1;
+  }
+
+  for (const lk_node *node; (node = lk_rewrite_next(&pass.rewrite));)
+    share_node(&pass, node);
+  store_running_statistics(&pass);
+  if (duty->updates) update_weights(&pass);
+  for (int i = 0; duty->rows && i < from->result_count; i++) {
+    lk_result result = from->results[i];
+    result.value = pass.rewrite.map[result.value];
+    if (result.role == LK_FETCHED) lk_graph_add_result(pass.g, result);
+  }
+  return lk_rewrite_end(&pass.rewrite, graph);
+}

@@ -1,0 +1,67 @@
+/* The passes, in the order in which they run. Each replaces `*graph` by a verified graph in the
+ * same arena, and drops the nodes that nothing depends on. */
+#ifndef LK_EXECUTOR_PASSES_PASSES_H
+#define LK_EXECUTOR_PASSES_PASSES_H
+
+#include "collectives/comm.h"
+#include "executor/buckets.h"
+#include "ops/update.h"
+
+/* An input's real type. With data, the input becomes a constant. */
+typedef struct lk_binding {
+  const char *name;
+  lk_tensor tensor;
+} lk_binding;
+
+/* Binds the inputs, checks every shape again, expands sugar and folds constants. The result points
+ * into `model` and the bindings' data. */
+lk_status lk_specialize(const lk_graph *model, int binding_count, const lk_binding *bindings,
+                        bool training, lk_arena *arena, lk_graph **out);
+
+/* Follows the `rows` samples from axis 0 of the inputs through the graph. It tells each dropout
+ * where they are, and refuses a node that mixes them, unless that is allowed. With one row there
+ * is nothing to mix, so a model must be checked with more. */
+lk_status lk_track_samples(lk_graph **graph, int64_t rows, bool allow_mixing);
+
+/* Matches the forward graph against the ops that have better kernels than their parts. */
+lk_status lk_raise(lk_graph **graph);
+
+/* Appends the gradients of the `count` values in `wanted`, given `seed` as the gradient of
+ * `output`. One that `output` does not depend on is LK_NO_VALUE. This pass adds to the graph in
+ * place. */
+lk_status lk_differentiate(lk_graph *graph, lk_value output, lk_value seed, int count,
+                           const lk_value *wanted, lk_value *gradients);
+
+/* Replaces every node of `op` by its expansion. */
+lk_status lk_expand_op(lk_graph **graph, const lk_op_def *op);
+
+/* Moves biases and sums into the ops that produce their other operand. */
+lk_status lk_fuse_epilogues(lk_graph **graph);
+
+/* Stores activations in the layout's low type, and keeps statistics and gradients in fp32. */
+lk_status lk_set_precision(lk_graph **graph, const lk_state_layout *layout);
+
+/* What one replica does with one part of a batch. */
+typedef struct lk_duty {
+  const lk_state_layout *layout;
+  const lk_comm *comm;
+  lk_update_rule rule;
+  int64_t rows;     /* With 0 it adds zeros, and the graph's own row count does not matter. */
+  bool accumulates; /* An earlier part has left gradients. */
+  bool updates;     /* This is the batch's last part. */
+  bool local_norms; /* Batch norm sees this replica's samples alone. */
+} lk_duty;
+
+/* The name of the input that holds the optimizer's LK_UPDATE_FACTORS. */
+#define LK_FACTORS_INPUT "lockstep.factors"
+
+/* Puts weights and gradients in their places, and adds the collectives and the update. */
+lk_status lk_parallelize(lk_graph **graph, const lk_duty *duty);
+
+/* Merges pointwise nodes into chains. */
+lk_status lk_fuse_chains(lk_graph **graph);
+
+/* Gives every value its storage and strides, and adds a copy where a kernel needs other ones. */
+lk_status lk_lay_out(lk_graph **graph);
+
+#endif

@@ -1,0 +1,56 @@
+#include "executor/passes/passes.h"
+
+#include "executor/passes/rewrite.h"
+
+#include <string.h>
+
+static lk_status bind(lk_rewrite *rewrite, int count, const lk_binding *bindings) {
+  lk_node *node = &rewrite->node;
+  const lk_tensor *tensor = NULL;
+  for (int i = 0; i < count; i++)
+    if (strcmp(bindings[i].name, node->name) == 0) tensor = &bindings[i].tensor;
+  LK_REQUIRE(tensor, "nothing is given for the input '%s'", node->name);
+  LK_TRY(lk_node_context(
+      lk_require_type(&tensor->type, node->attrs.dtype, node->attrs.shape, "its data"), node));
+  node->attrs.shape = tensor->type.shape;
+  if (tensor->data) {
+    rewrite->outputs[0] = lk_graph_add_constant(rewrite->to, &tensor->type, tensor->data);
+  } else {
+    lk_rewrite_keep(rewrite);
+  }
+  return LK_OK;
+}
+
+lk_status lk_specialize(const lk_graph *model, int binding_count, const lk_binding *bindings,
+                        bool training, lk_arena *arena, lk_graph **out) {
+  lk_rewrite rewrite;
+  LK_TRY(lk_rewrite_begin(&rewrite, model, arena));
+  lk_graph *g = rewrite.to;
+  g->concrete = true;
+  g->folding = true;
+  g->training = training;
+  for (const lk_node *node; (node = lk_rewrite_next(&rewrite));) {
+    if (node->op == &lk_op_input) {
+      LK_TRY(bind(&rewrite, binding_count, bindings));
+    } else {
+      lk_rewrite_keep(&rewrite);
+    }
+  }
+  g->folding = false;
+  lk_rewrite_keep_results(&rewrite);
+  return lk_rewrite_end(&rewrite, out);
+}
+
+lk_status lk_expand_op(lk_graph **graph, const lk_op_def *op) {
+  lk_rewrite rewrite;
+  LK_TRY(lk_rewrite_begin(&rewrite, *graph, (*graph)->arena));
+  for (const lk_node *node; (node = lk_rewrite_next(&rewrite));) {
+    if (node->op == op) {
+      op->expand(rewrite.to, node, rewrite.outputs);
+    } else {
+      lk_rewrite_keep(&rewrite);
+    }
+  }
+  lk_rewrite_keep_results(&rewrite);
+  return lk_rewrite_end(&rewrite, graph);
+}

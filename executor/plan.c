@@ -1,0 +1,226 @@
+#include "executor/plan.h"
+
+#include "executor/memory.h"
+#include "ops/ops.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <xxhash.h>
+
+typedef struct builder {
+  const lk_graph *graph;
+  lk_plan *plan;
+  lk_memory_plan memory;
+  lk_kernel **kernels; /* Per node, until a handle takes it. */
+} builder;
+
+static bool needs_kernel(const lk_graph *g, const lk_node *node) {
+  if (node->op->traits & LK_LEAF || node->op->view) return false;
+  for (int i = 0; i < node->output_count; i++)
+    if (lk_size_of(g, node->outputs[i])) return true;
+  return node->op->traits & LK_EFFECT;
+}
+
+static lk_status prepare_kernels(builder *self, lk_target *target, const lk_op_def **refused) {
+  const lk_graph *g = self->graph;
+  size_t *scratch_bytes = lk_arena_alloc(g->arena, (size_t)g->node_count, sizeof *scratch_bytes);
+  LK_ALLOCATED(scratch_bytes);
+  for (int i = 0; i < g->node_count; i++) {
+    const lk_node *node = g->nodes[i];
+    if (!needs_kernel(g, node)) continue;
+    lk_status status = target->prepare(target, g, node, &self->kernels[i]);
+    if (status == LK_UNSUPPORTED) *refused = node->op;
+    LK_TRY(lk_node_context(status, node));
+    scratch_bytes[i] = self->kernels[i]->workspace_bytes;
+  }
+  return lk_plan_memory(g, scratch_bytes, &self->memory);
+}
+
+static lk_access access_of(const builder *self, lk_value value, bool writes) {
+  if (!value) return (lk_access){0};
+  lk_value storage = lk_info(self->graph, value)->storage;
+  lk_location whole = self->memory.storages[storage];
+  size_t bytes = lk_type_bytes(&lk_info(self->graph, storage)->type);
+  return (lk_access){true,
+                     writes,
+                     whole.region,
+                     lk_value_location(self->graph, &self->memory, value).offset,
+                     {whole.offset, whole.offset + bytes}};
+}
+
+static lk_status add_handle(lk_plan *plan, lk_handle handle, const char *name, lk_handle **out) {
+  *out = &plan->handles[plan->handle_count++];
+  **out = handle;
+  (*out)->accesses = lk_arena_alloc(&plan->arena, (size_t)handle.access_count, sizeof(lk_access));
+  if (name) (*out)->name = lk_arena_format(&plan->arena, "%s", name);
+  LK_ALLOCATED((*out)->accesses && (!name || (*out)->name));
+  return LK_OK;
+}
+
+static lk_status add_port(builder *self, bool is_feed, const char *name, lk_value value) {
+  lk_plan *plan = self->plan;
+  const lk_type *type = &lk_info(self->graph, value)->type;
+  lk_handle draft = {.kind = is_feed ? LK_FEED : LK_FETCH,
+                     .lane = LK_LANE_COPY,
+                     .op = is_feed ? &lk_op_input : NULL,
+                     .host = {*type, lk_arena_alloc(&plan->arena, lk_type_bytes(type), 1)},
+                     .access_count = 1};
+  LK_ALLOCATED(draft.host.data);
+  lk_handle *handle = NULL;
+  LK_TRY(add_handle(plan, draft, name, &handle));
+  handle->accesses[0] = access_of(self, value, is_feed);
+  plan->ports[plan->port_count++] = handle;
+  return LK_OK;
+}
+
+static bool is_computed_in_place(const builder *self, const lk_node *node) {
+  if (node->op != &lk_op_store) return false;
+  lk_access state = access_of(self, node->inputs[0], true);
+  lk_access value = access_of(self, node->inputs[1], false);
+  return state.region == value.region && state.address == value.address;
+}
+
+static lk_status add_launch(builder *self, const lk_node *node) {
+  lk_kernel *kernel = self->kernels[node->place];
+  bool is_collective = node->op->traits & LK_COLLECTIVE;
+  int operands = node->input_count + node->output_count;
+  lk_handle draft = {.kind = LK_LAUNCH,
+                     .lane = is_collective ? LK_LANE_COMMUNICATION : LK_LANE_COMPUTE,
+                     .op = node->op,
+                     .kernel = kernel,
+                     .access_count = operands + 1};
+  self->kernels[node->place] = NULL;
+  lk_handle *handle = NULL;
+  LK_TRY(add_handle(self->plan, draft, node->name, &handle));
+  for (int i = 0; i < node->input_count; i++)
+    handle->accesses[i] =
+        access_of(self, node->inputs[i], lk_mask_has(node->op->written_inputs, i));
+  for (int i = 0; i < node->output_count; i++)
+    handle->accesses[node->input_count + i] = access_of(self, node->outputs[i], true);
+  size_t scratch = self->memory.scratch[node->place];
+  handle->accesses[operands] =
+      (lk_access){true, true, LK_WORKSPACE, scratch, {scratch, scratch + kernel->workspace_bytes}};
+
+  /* Barriers concern one group alone, and groups may differ in size. */
+  if (is_collective && node->op != &lk_op_barrier) {
+    uint64_t seed = self->plan->collectives + lk_size_of(self->graph, node->inputs[0]);
+    self->plan->collectives = XXH3_64bits_withSeed(node->op->name, strlen(node->op->name), seed);
+  }
+  return LK_OK;
+}
+
+static lk_status add_node(builder *self, const lk_node *node) {
+  lk_plan *plan = self->plan;
+  if (node->op == &lk_op_input) return add_port(self, true, node->name, node->outputs[0]);
+  if (node->op == &lk_op_constant) {
+    char *to = (char *)plan->constants + self->memory.storages[node->outputs[0]].offset;
+    return plan->device->copy(plan->device, LK_LANE_COPY, to, node->attrs.data, node->attrs.bytes);
+  }
+  return self->kernels[node->place] && !is_computed_in_place(self, node) ? add_launch(self, node)
+                                                                         : LK_OK;
+}
+
+static lk_status add_handles(builder *self) {
+  const lk_graph *g = self->graph;
+  lk_plan *plan = self->plan;
+  size_t most = (size_t)g->node_count + (size_t)g->result_count;
+  int widest = 0;
+  for (int i = 0; i < g->node_count; i++)
+    widest = LK_MAX(widest, g->nodes[i]->input_count + g->nodes[i]->output_count);
+  plan->handles = lk_arena_alloc(&plan->arena, most, sizeof(lk_handle));
+  plan->ports = (lk_handle **)lk_arena_alloc(&plan->arena, most, sizeof(lk_handle *));
+  plan->addresses = (void **)lk_arena_alloc(&plan->arena, (size_t)widest + 1, sizeof(void *));
+  LK_ALLOCATED(plan->handles && plan->ports && plan->addresses);
+  plan->workspace_bytes = self->memory.workspace_bytes;
+  plan->constant_bytes = self->memory.constant_bytes;
+  LK_TRY(plan->device->alloc(plan->device, plan->constant_bytes, &plan->constants));
+
+  for (int i = 0; i < g->node_count; i++)
+    LK_TRY(add_node(self, g->nodes[i]));
+  for (int i = 0; i < g->result_count; i++)
+    if (g->results[i].role == LK_FETCHED)
+      LK_TRY(add_port(self, false, g->results[i].name, g->results[i].value));
+  lk_order_lanes(plan->handles, plan->handle_count);
+  return plan->device->synchronize(plan->device);
+}
+
+lk_status lk_plan_create(const lk_graph *laid_out, lk_target *target, lk_plan **out,
+                         const lk_op_def **refused) {
+  *out = NULL;
+  builder self = {.graph = laid_out};
+  self.kernels = (lk_kernel **)lk_arena_alloc(laid_out->arena, (size_t)laid_out->node_count,
+                                              sizeof(lk_kernel *));
+  LK_ALLOCATED(self.kernels);
+  self.plan = lk_calloc(1, sizeof *self.plan);
+  LK_ALLOCATED(self.plan);
+  self.plan->device = &target->device;
+
+  lk_status status = prepare_kernels(&self, target, refused);
+  if (status == LK_OK) status = add_handles(&self);
+  for (int i = 0; i < laid_out->node_count; i++)
+    if (self.kernels[i]) self.kernels[i]->discard(self.kernels[i]);
+  if (status != LK_OK) {
+    lk_plan_destroy(self.plan);
+    return status;
+  }
+  *out = self.plan;
+  return LK_OK;
+}
+
+void lk_plan_destroy(lk_plan *plan) {
+  if (!plan) return;
+  for (int i = 0; i < plan->handle_count; i++)
+    if (plan->handles[i].kernel) plan->handles[i].kernel->discard(plan->handles[i].kernel);
+  plan->device->release(plan->device, plan->constants, plan->constant_bytes);
+  lk_arena_free(&plan->arena);
+  free(plan);
+}
+
+static const lk_tensor *find_port(const lk_plan *plan, bool is_feed, const char *name) {
+  for (int i = 0; i < plan->port_count; i++) {
+    const lk_handle *port = plan->ports[i];
+    if ((port->kind == LK_FEED) == is_feed && strcmp(port->name, name) == 0) return &port->host;
+  }
+  return NULL;
+}
+
+const lk_tensor *lk_plan_feed(const lk_plan *plan, const char *name) {
+  return find_port(plan, true, name);
+}
+
+const lk_tensor *lk_plan_fetch(const lk_plan *plan, const char *name) {
+  return find_port(plan, false, name);
+}
+
+static lk_status start_handle(lk_plan *plan, const lk_handle *handle, char *const *regions) {
+  lk_device *device = plan->device;
+  void **addresses = plan->addresses;
+  for (int i = 0; i < handle->access_count; i++) {
+    const lk_access *access = &handle->accesses[i];
+    char *base = access->region == LK_CONSTANTS ? plan->constants : regions[access->region];
+    addresses[i] = access->is_present ? base + access->address : NULL;
+  }
+  if (handle->kind == LK_LAUNCH)
+    return handle->kernel->launch(handle->kernel, handle->lane, addresses,
+                                  addresses[handle->access_count - 1]);
+  size_t bytes = lk_type_bytes(&handle->host.type);
+  if (handle->kind == LK_FEED)
+    return device->copy(device, handle->lane, addresses[0], handle->host.data, bytes);
+  return device->copy(device, handle->lane, handle->host.data, addresses[0], bytes);
+}
+
+lk_status lk_plan_run(lk_plan *plan, char *const *regions) {
+  lk_device *device = plan->device;
+  for (int i = 0; i < plan->handle_count; i++) {
+    const lk_handle *handle = &plan->handles[i];
+    for (int lane = 0; lane < LK_LANE_COUNT; lane++)
+      if (handle->waits[lane] != LK_NO_EVENT)
+        LK_TRY(device->wait(device, handle->lane, handle->waits[lane]));
+    lk_status status = start_handle(plan, handle, regions);
+    if (status == LK_PEER_FAILED || (status != LK_OK && !handle->op)) return status;
+    if (status != LK_OK)
+      return lk_node_context(status, &(lk_node){.op = handle->op, .name = handle->name});
+    if (handle->event != LK_NO_EVENT) LK_TRY(device->record(device, handle->lane, handle->event));
+  }
+  return device->synchronize(device);
+}

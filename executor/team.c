@@ -1,0 +1,131 @@
+#include "executor/team.h"
+
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+typedef struct member {
+  lk_team *team;
+  int index;
+  pthread_t thread;
+  lk_target target;
+  lk_status status;
+  char message[LK_MESSAGE_BYTES];
+} member;
+
+struct lk_team {
+  lk_world *world;
+  lk_host_comms *comms;
+  int size, started;
+
+  pthread_mutex_t lock;
+  pthread_cond_t changed;
+  uint64_t round; /* Each new round sets the members to work. */
+  int busy;
+  lk_team_work *work; /* NULL tells them to end. */
+  void *context;
+
+  member members[];
+};
+
+static void do_work(member *self) {
+  self->status = self->team->work(self->team->context, self->index);
+  if (self->status == LK_OK) return;
+  snprintf(self->message, sizeof self->message, "%s", lk_error_message());
+  lk_host_comms_abort(self->team->comms);
+}
+
+static void *serve(void *argument) {
+  member *self = argument;
+  lk_team *team = self->team;
+  for (uint64_t round = 1;; round++) {
+    pthread_mutex_lock(&team->lock);
+    while (team->round < round)
+      pthread_cond_wait(&team->changed, &team->lock);
+    pthread_mutex_unlock(&team->lock);
+    if (!team->work) return NULL;
+    do_work(self);
+    pthread_mutex_lock(&team->lock);
+    if (--team->busy == 0) pthread_cond_broadcast(&team->changed);
+    pthread_mutex_unlock(&team->lock);
+  }
+}
+
+static void start_round(lk_team *team, lk_team_work *work, void *context) {
+  pthread_mutex_lock(&team->lock);
+  team->work = work;
+  team->context = context;
+  team->busy = team->started;
+  team->round++;
+  pthread_cond_broadcast(&team->changed);
+  pthread_mutex_unlock(&team->lock);
+}
+
+static lk_status start_members(lk_team *team, int threads) {
+  LK_TRY(lk_host_comms_create(team->world, team->size, &team->comms));
+  for (int i = 0; i < team->size; i++) {
+    member *own = &team->members[i];
+    own->team = team;
+    own->index = i;
+    own->target = lk_cpu_target(threads, lk_host_comm(team->comms, i));
+    if (i == 0) continue;
+    int error = pthread_create(&own->thread, NULL, serve, own);
+    if (error)
+      return lk_fail(LK_FAILED, "cannot start a thread for replica %d: %s", i, strerror(error));
+    team->started++;
+  }
+  return LK_OK;
+}
+
+lk_status lk_team_create(lk_world *world, int replicas, int threads, lk_team **out) {
+  *out = NULL;
+  lk_team *team = lk_calloc(1, sizeof *team + (size_t)replicas * sizeof(member));
+  LK_ALLOCATED(team);
+  team->world = world;
+  team->size = replicas;
+  pthread_mutex_init(&team->lock, NULL);
+  pthread_cond_init(&team->changed, NULL);
+  lk_status status = lk_world_agree(world, start_members(team, threads));
+  if (status != LK_OK) {
+    lk_team_destroy(team);
+    return status;
+  }
+  *out = team;
+  return LK_OK;
+}
+
+void lk_team_destroy(lk_team *team) {
+  if (!team) return;
+  start_round(team, NULL, NULL);
+  for (int i = 1; i <= team->started; i++)
+    pthread_join(team->members[i].thread, NULL);
+  pthread_cond_destroy(&team->changed);
+  pthread_mutex_destroy(&team->lock);
+  lk_host_comms_destroy(team->comms);
+  free(team);
+}
+
+lk_target *lk_team_target(lk_team *team, int replica) {
+  return &team->members[replica].target;
+}
+
+const lk_host_comms *lk_team_comms(const lk_team *team) {
+  return team->comms;
+}
+
+lk_status lk_team_run(lk_team *team, lk_team_work *work, void *context) {
+  start_round(team, work, context);
+  do_work(&team->members[0]);
+  pthread_mutex_lock(&team->lock);
+  while (team->busy)
+    pthread_cond_wait(&team->changed, &team->lock);
+  pthread_mutex_unlock(&team->lock);
+
+  const member *cause = NULL;
+  for (int i = 0; i < team->size; i++) {
+    const member *own = &team->members[i];
+    if (own->status != LK_OK && (!cause || cause->status == LK_PEER_FAILED)) cause = own;
+  }
+  return lk_world_agree(team->world, cause ? lk_fail(cause->status, "%s", cause->message) : LK_OK);
+}

@@ -1,0 +1,82 @@
+/* Training, evaluation and prediction. All of it is collective: see world.h. */
+#ifndef LOCKSTEP_TRAIN_H
+#define LOCKSTEP_TRAIN_H
+
+#include <lockstep/data.h>
+#include <lockstep/graph.h>
+#include <lockstep/settings.h>
+#include <lockstep/world.h>
+
+typedef struct lk_trainer lk_trainer;
+
+/* What to train. The graph and the settings are copied; the world and the data must outlive the
+ * trainer. */
+typedef struct lk_job {
+  /* NULL resumes the run in `folder`. */
+  const lk_graph *graph;
+  /* On a resume, NULL reopens the files that the run was started with. */
+  const lk_data *data, *eval_data;
+  /* NULL means the defaults; on a resume, the stored settings. */
+  const lk_settings *settings;
+  /* The run folder. NULL trains without writing anything. */
+  const char *folder;
+} lk_job;
+
+/* Checks the model, data and settings against each other, and reserves all that a step needs.
+ * Nothing is written unless they pass. A folder that holds a run is refused, unless `resume` is
+ * set or the graph is NULL. Free `*out` with lk_trainer_destroy(), which accepts NULL. */
+LK_API LK_MUST_USE lk_status lk_trainer_create(lk_world *world, const lk_job *job,
+                                               lk_trainer **out);
+LK_API void lk_trainer_destroy(lk_trainer *trainer);
+
+typedef struct lk_evaluation {
+  int64_t samples;
+  double loss;
+  bool has_accuracy;
+  double accuracy; /* From 0 to 1. */
+} lk_evaluation;
+
+typedef struct lk_progress {
+  int64_t step, total_steps; /* Steps done, and the length of the whole run. */
+  bool finished;             /* At the end of the run, or at `stop-after`. */
+  int64_t samples;           /* In this step's global batch. */
+  double loss;               /* Of the global batch, before the update. */
+  double learning_rate, step_ms;
+  bool saved, evaluated;
+  lk_evaluation evaluation;
+} lk_progress;
+
+/* Where the run stands, and what its last step did. Not collective. */
+LK_API const lk_progress *lk_trainer_progress(const lk_trainer *trainer);
+
+/* Takes one step, then evaluates and saves if either is due. Call it until the progress says
+ * `finished`. After any status but LK_OK the trainer takes no more steps. */
+LK_API LK_MUST_USE lk_status lk_trainer_step(lk_trainer *trainer);
+
+/* Makes every process save after the same step and return LK_STOPPED. Not collective, and safe
+ * in a signal handler. */
+LK_API void lk_trainer_request_stop(lk_trainer *trainer);
+
+/* Copies the current values of a parameter or buffer, which has `count` elements, on rank 0. */
+LK_API LK_MUST_USE lk_status lk_trainer_read(lk_trainer *trainer, const char *name, float *out,
+                                             size_t count);
+
+/* One line on the device, replicas, threads and precision in use. Not collective. */
+LK_API const char *lk_trainer_describe(const lk_trainer *trainer);
+
+/* Scores each sample once, with dropout off and running statistics. For a graph loaded from a
+ * run, settings that are not given are the run's loss and batch. */
+LK_API LK_MUST_USE lk_status lk_evaluate(lk_world *world, const lk_graph *graph,
+                                         const lk_data *data, const lk_settings *settings,
+                                         lk_evaluation *out);
+
+/* Rank 0 writes an .npz with one array per output, in sample order. */
+LK_API LK_MUST_USE lk_status lk_predict(lk_world *world, const lk_graph *graph, const lk_data *data,
+                                        const lk_settings *settings, const char *path);
+
+/* Describes an ONNX file or a run folder, and the step that would train it, as text or as JSON.
+ * `data` may be NULL if only the batch dim is unknown. Not collective. Free `*out` with free(). */
+LK_API LK_MUST_USE lk_status lk_inspect(const char *path, const lk_data *data,
+                                        const lk_settings *settings, bool as_json, char **out);
+
+#endif

@@ -1,0 +1,32 @@
+/* The processes of one job. A function that takes a world is collective unless it says otherwise:
+ * every process calls it, in the same order, on the thread that created the world, and all get
+ * the same status. */
+#ifndef LOCKSTEP_WORLD_H
+#define LOCKSTEP_WORLD_H
+
+#include <lockstep/status.h>
+#include <lockstep/types.h>
+
+typedef struct lk_world lk_world;
+
+/* Joins the processes that a launcher such as mpirun started. Without a launcher, the world is
+ * this process and MPI is not started. If MPI is running already it is used and left running;
+ * otherwise a launched process can create only one world in its life. */
+LK_API LK_MUST_USE lk_status lk_world_create(lk_world **out);
+
+/* Accepts NULL. After LK_TIMEOUT it waits for nobody: exit non-zero and mpirun ends the rest. */
+LK_API void lk_world_destroy(lk_world *world);
+
+/* Not collective. */
+LK_API int lk_world_rank(const lk_world *world);
+LK_API int lk_world_size(const lk_world *world);
+
+/* Turns each process's own status into the job's: if any failed, all return the first such
+ * status and its message. Call it after work that can fail on one process alone. */
+LK_API LK_MUST_USE lk_status lk_world_agree(lk_world *world, lk_status status);
+
+/* Whether this process should print the error just returned, so that it appears once: rank 0, or
+ * any process that has lost touch with the others. Not collective. */
+LK_API bool lk_world_reports_errors(const lk_world *world);
+
+#endif

@@ -1,0 +1,64 @@
+/* The `lockstep` command: a client of the public API alone. */
+#include "launch/verbs.h"
+
+#include <stdio.h>
+#include <string.h>
+
+enum { EXIT_DONE = 0, EXIT_FAILED = 1, EXIT_BAD_INPUT = 2, EXIT_STOPPED = 75 };
+
+static void print_notice(const char *message, void *context) {
+  const command *self = context;
+  if (self->world && lk_world_rank(self->world) != 0) return;
+  for (size_t length = 0; *message; message += length + (message[length] != '\0')) {
+    length = strcspn(message, "\n");
+    fprintf(stderr, "lockstep: warning: %.*s\n", (int)length, message);
+  }
+}
+
+static void print_overview(void) {
+  printf("usage: [mpirun -np N] lockstep VERB ...\n\n");
+  for (const verb *each = verbs; each->name; each++)
+    printf("  %-8s %s\n", each->name, each->summary);
+  printf("\n`lockstep VERB --help` lists a verb's options.\n");
+}
+
+static lk_status read_command(command *self, int count, char **words) {
+  if (count < 2) return lk_error(LK_INVALID, "a verb is missing; see `lockstep --help`");
+  for (const verb *each = verbs; each->name; each++)
+    if (strcmp(words[1], each->name) == 0) self->verb = each;
+  if (self->verb) return parse_command(self, count - 1, words + 1);
+
+  bool wants_version = strcmp(words[1], "--version") == 0;
+  self->wants_help =
+      wants_version || strcmp(words[1], "--help") == 0 || strcmp(words[1], "-h") == 0;
+  if (!self->wants_help)
+    return lk_error(LK_INVALID, "there is no verb '%s'; see `lockstep --help`", words[1]);
+  if (lk_world_rank(self->world) != 0) return LK_OK;
+  if (wants_version) {
+    printf("lockstep %s\n", lk_version());
+  } else {
+    print_overview();
+  }
+  return LK_OK;
+}
+
+static int exit_status(lk_status status) {
+  if (status == LK_OK) return EXIT_DONE;
+  if (status == LK_STOPPED) return EXIT_STOPPED;
+  return status == LK_INVALID || status == LK_UNSUPPORTED ? EXIT_BAD_INPUT : EXIT_FAILED;
+}
+
+int main(int count, char **words) {
+  command self = {0};
+  lk_set_notice_handler(print_notice, &self);
+  lk_status status = lk_world_create(&self.world);
+  if (status == LK_OK) status = lk_world_agree(self.world, read_command(&self, count, words));
+  if (status == LK_OK && !self.wants_help) status = self.verb->run(&self);
+  if (status != LK_OK && (!self.world || lk_world_reports_errors(self.world)))
+    fprintf(stderr, "lockstep: %s\n", lk_error_message());
+  bool printed = fflush(stdout) == 0;
+  if (!printed) perror("lockstep: cannot write the output");
+  free_command(&self);
+  lk_world_destroy(self.world);
+  return status == LK_OK && !printed ? EXIT_FAILED : exit_status(status);
+}

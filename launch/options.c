@@ -1,0 +1,126 @@
+#include "launch/options.h"
+
+#include <popt.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* popt gives back each option's `val`: a bit for ours, and these for the rest. */
+enum { HELP = 1 << 8, FIRST_SETTING = 1 << 9, MAX_OPTIONS = 80 };
+
+static const struct poptOption own_options[] = {
+    {"data", '\0', POPT_ARG_STRING, NULL, OPTION_DATA,
+     "a folder of arrays, an .npz, or NAME=FILE; may be repeated", "DATA"},
+    {"eval-data", '\0', POPT_ARG_STRING, NULL, OPTION_EVAL_DATA, "the same, to evaluate on",
+     "DATA"},
+    {"out", 'o', POPT_ARG_STRING, NULL, OPTION_OUT, "where to write", "PATH"},
+    {"json", '\0', POPT_ARG_NONE, NULL, OPTION_JSON, "print JSON", NULL},
+    {"quiet", '\0', POPT_ARG_NONE, NULL, OPTION_QUIET, "print only warnings and errors", NULL},
+};
+enum { OWN_OPTIONS = sizeof own_options / sizeof own_options[0] };
+
+static void list_options(const verb *chosen, struct poptOption *table) {
+  for (int i = 0; i < OWN_OPTIONS; i++)
+    if (chosen->options & (unsigned)own_options[i].val) *table++ = own_options[i];
+  const lk_setting_info *info = NULL;
+  for (int i = 0; (info = lk_setting_at(i)); i++) {
+    unsigned kind = info->argument ? POPT_ARG_STRING : POPT_ARG_NONE;
+    if (info->uses & chosen->setting_uses)
+      *table++ = (struct poptOption){info->name,        '\0',       kind,          NULL,
+                                     FIRST_SETTING + i, info->help, info->argument};
+  }
+  *table = (struct poptOption){"help", 'h', POPT_ARG_NONE, NULL, HELP, "show this", NULL};
+}
+
+static lk_status add_data(lk_data **data, const char *source) {
+  lk_status status = *data ? LK_OK : lk_data_create(data);
+  return status == LK_OK ? lk_data_add(*data, source) : status;
+}
+
+static lk_status take_option(command *self, int option, const char *argument) {
+  self->json |= option == OPTION_JSON;
+  self->quiet |= option == OPTION_QUIET;
+  self->wants_help |= option == HELP;
+  if (option == OPTION_DATA) return add_data(&self->data, argument);
+  if (option == OPTION_EVAL_DATA) return add_data(&self->eval_data, argument);
+  if (option >= FIRST_SETTING)
+    return lk_settings_set(self->settings, lk_setting_at(option - FIRST_SETTING)->name, argument);
+  if (option == OPTION_OUT) {
+    free(self->out);
+    self->out = strdup(argument);
+    if (!self->out) return lk_error(LK_NO_MEMORY, "out of memory");
+  }
+  return LK_OK;
+}
+
+static lk_status refuse_option(command *self, const char *word, int error) {
+  const char *name = self->verb->name;
+  const lk_setting_info *info = NULL;
+  for (int i = 0; error == POPT_ERROR_BADOPT && (info = lk_setting_at(i)); i++) {
+    if (strncmp(word, "--", 2) != 0 || strcmp(word + 2, info->name) != 0) continue;
+    if (self->verb->setting_uses == LK_IN_RESUME)
+      return lk_error(LK_INVALID, "%s cannot change on a resume", word);
+    return lk_error(LK_INVALID, "%s does not apply to `lockstep %s`", word, name);
+  }
+  return lk_error(LK_INVALID, "%s: %s; see `lockstep %s --help`", word, poptStrerror(error), name);
+}
+
+static lk_status read_words(command *self, poptContext parser) {
+  const verb *chosen = self->verb;
+  unsigned seen = 0;
+  int option = 0;
+  while ((option = poptGetNextOpt(parser)) > 0) {
+    char *argument = poptGetOptArg(parser);
+    lk_status status = take_option(self, option, argument);
+    free(argument);
+    if (status != LK_OK || self->wants_help) return status;
+    if (option < HELP) seen |= (unsigned)option;
+  }
+  if (option < -1)
+    return refuse_option(self, poptBadOption(parser, POPT_BADOPTION_NOALIAS), option);
+
+  const char *target = poptGetArg(parser);
+  if (!target) return lk_error(LK_INVALID, "usage: lockstep %s %s", chosen->name, chosen->usage);
+  if (poptPeekArg(parser))
+    return lk_error(LK_INVALID, "'%s' is one argument too many; usage: lockstep %s %s",
+                    poptPeekArg(parser), chosen->name, chosen->usage);
+  for (int i = 0; i < OWN_OPTIONS; i++)
+    if (chosen->required_options & ~seen & (unsigned)own_options[i].val)
+      return lk_error(LK_INVALID, "--%s is missing; usage: lockstep %s %s", own_options[i].longName,
+                      chosen->name, chosen->usage);
+  self->target = strdup(target);
+  return self->target ? LK_OK : lk_error(LK_NO_MEMORY, "out of memory");
+}
+
+static void print_help(const verb *chosen, const struct poptOption *table) {
+  enum { COLUMN = 28 };
+  printf("usage: lockstep %s %s\n\n%s.\n\n", chosen->name, chosen->usage, chosen->summary);
+  for (; table->longName; table++) {
+    int width = table->shortName ? printf("  -%c, ", table->shortName) : printf("  ");
+    width += printf("--%s %s", table->longName, table->argDescrip ? table->argDescrip : "");
+    printf("%s%*s%s\n", width < COLUMN ? "" : "\n", width < COLUMN ? COLUMN - width : COLUMN, "",
+           table->descrip);
+  }
+}
+
+lk_status parse_command(command *self, int count, char **words) {
+  lk_status status = lk_settings_create(&self->settings);
+  if (status != LK_OK) return status;
+  struct poptOption table[MAX_OPTIONS] = {POPT_TABLEEND};
+  list_options(self->verb, table);
+  poptContext parser =
+      poptGetContext(NULL, count, (const char **)words, table, POPT_CONTEXT_NO_EXEC);
+  if (!parser) return lk_error(LK_NO_MEMORY, "out of memory");
+  status = read_words(self, parser);
+  poptFreeContext(parser);
+  if (self->wants_help && lk_world_rank(self->world) == 0) print_help(self->verb, table);
+  return status;
+}
+
+void free_command(command *self) {
+  free(self->target);
+  free(self->out);
+  lk_data_destroy(self->data);
+  lk_data_destroy(self->eval_data);
+  lk_settings_destroy(self->settings);
+}

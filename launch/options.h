@@ -1,0 +1,39 @@
+/* The command line. */
+#ifndef LK_LAUNCH_OPTIONS_H
+#define LK_LAUNCH_OPTIONS_H
+
+#include <lockstep/lockstep.h>
+
+/* The options that are not the library's settings, as bits. */
+enum {
+  OPTION_DATA = 1 << 0,
+  OPTION_EVAL_DATA = 1 << 1,
+  OPTION_OUT = 1 << 2,
+  OPTION_JSON = 1 << 3,
+  OPTION_QUIET = 1 << 4,
+};
+
+typedef struct command command;
+
+typedef struct verb {
+  const char *name, *usage, *summary;
+  unsigned setting_uses; /* Which of the library's settings it takes. */
+  unsigned options, required_options;
+  lk_status (*run)(command *);
+} verb;
+
+struct command {
+  lk_world *world;
+  const verb *verb;
+  char *target, *out; /* The model or run, and where to write. */
+  lk_data *data, *eval_data;
+  lk_settings *settings;
+  bool json, quiet, wants_help;
+};
+
+/* Parses what follows the verb, opens the data, and prints the help if that is asked for. Free the
+ * command even if this fails. */
+lk_status parse_command(command *self, int count, char **words);
+void free_command(command *self);
+
+#endif

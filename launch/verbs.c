@@ -1,0 +1,163 @@
+#include "launch/verbs.h"
+
+#include "launch/progress.h"
+
+#include <inttypes.h>
+#include <jansson.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static bool is_first(const command *self) {
+  return lk_world_rank(self->world) == 0;
+}
+
+static lk_status load_graph(command *self, lk_graph **out) {
+  return lk_world_agree(self->world, lk_graph_load(self->target, out));
+}
+
+/* ---- train and resume ---- */
+
+static atomic_bool was_signalled;
+
+static void note_signal(int number) {
+  atomic_store(&was_signalled, true);
+}
+
+/* A second interrupt or termination takes its usual course. */
+static void catch_signals(void) {
+  struct sigaction action = {.sa_handler = note_signal, .sa_flags = SA_RESTART};
+  sigaction(SIGUSR1, &action, NULL);
+  action.sa_flags = (int)(SA_RESTART | SA_RESETHAND);
+  sigaction(SIGINT, &action, NULL);
+  sigaction(SIGTERM, &action, NULL);
+}
+
+static void announce(const lk_trainer *trainer) {
+  const lk_progress *progress = lk_trainer_progress(trainer);
+  if (progress->finished) {
+    printf("nothing to do: the run is at step %" PRId64 " of %" PRId64 "\n", progress->step,
+           progress->total_steps);
+  } else if (progress->step) {
+    printf("resuming after step %" PRId64 " with %s\n", progress->step,
+           lk_trainer_describe(trainer));
+  } else {
+    printf("training with %s\n", lk_trainer_describe(trainer));
+  }
+  fflush(stdout);
+}
+
+static lk_status take_steps(const command *self, lk_trainer *trainer) {
+  bool talks = is_first(self) && !self->quiet;
+  catch_signals();
+  if (talks) announce(trainer);
+  progress_printer printer = {0};
+  while (!lk_trainer_progress(trainer)->finished) {
+    if (atomic_load(&was_signalled)) lk_trainer_request_stop(trainer);
+    lk_status status = lk_trainer_step(trainer);
+    if (status != LK_OK) return status;
+    if (talks) print_progress(&printer, lk_trainer_progress(trainer));
+  }
+  return LK_OK;
+}
+
+/* Takes the graph, which may be NULL, and frees it as soon as the trainer has its own copy. */
+static lk_status run_job(command *self, lk_graph *graph, const char *folder) {
+  lk_job job = {graph, self->data, self->eval_data, self->settings, folder};
+  lk_trainer *trainer = NULL;
+  lk_status status = lk_trainer_create(self->world, &job, &trainer);
+  lk_graph_destroy(graph);
+  if (status == LK_OK) status = take_steps(self, trainer);
+  lk_trainer_destroy(trainer);
+  return status;
+}
+
+static lk_status train(command *self) {
+  lk_graph *graph = NULL;
+  lk_status status = load_graph(self, &graph);
+  if (status == LK_OK) return run_job(self, graph, self->out);
+  lk_graph_destroy(graph);
+  return status;
+}
+
+static lk_status resume(command *self) {
+  return run_job(self, NULL, self->target);
+}
+
+/* ---- The others ---- */
+
+static void print_json(const lk_evaluation *score) {
+  json_t *object = json_pack("{s:I, s:o?, s:o*}", "samples", (json_int_t)score->samples, "loss",
+                             json_real(score->loss), "accuracy",
+                             score->has_accuracy ? json_real(score->accuracy) : NULL);
+  json_dumpf(object, stdout, JSON_REAL_PRECISION(12));
+  json_decref(object);
+  printf("\n");
+}
+
+static lk_status evaluate(command *self) {
+  lk_graph *graph = NULL;
+  lk_evaluation score;
+  lk_status status = load_graph(self, &graph);
+  if (status == LK_OK) status = lk_evaluate(self->world, graph, self->data, self->settings, &score);
+  if (status == LK_OK && is_first(self)) (self->json ? print_json : print_evaluation)(&score);
+  lk_graph_destroy(graph);
+  return status;
+}
+
+static lk_status predict(command *self) {
+  lk_graph *graph = NULL;
+  lk_status status = load_graph(self, &graph);
+  if (status == LK_OK)
+    status = lk_predict(self->world, graph, self->data, self->settings, self->out);
+  lk_graph_destroy(graph);
+  return status;
+}
+
+static lk_status export(command *self) {
+  const char *ending = strrchr(self->out, '.');
+  bool as_onnx = ending && strcmp(ending, ".onnx") == 0;
+  if (!as_onnx && (!ending || strcmp(ending, ".safetensors") != 0))
+    return lk_error(LK_INVALID, "%s must end in .onnx or .safetensors", self->out);
+  lk_graph *graph = NULL;
+  lk_status status = is_first(self) ? lk_graph_load(self->target, &graph) : LK_OK;
+  if (graph)
+    status = as_onnx ? lk_graph_save(graph, LK_FOR_INFERENCE, self->out)
+                     : lk_graph_save_weights(graph, self->out);
+  lk_graph_destroy(graph);
+  return lk_world_agree(self->world, status);
+}
+
+static lk_status inspect(command *self) {
+  char *text = NULL;
+  lk_status status = is_first(self)
+                         ? lk_inspect(self->target, self->data, self->settings, self->json, &text)
+                         : LK_OK;
+  if (text) fputs(text, stdout);
+  free(text);
+  return lk_world_agree(self->world, status);
+}
+
+enum { TRAINING_OPTIONS = OPTION_DATA | OPTION_EVAL_DATA | OPTION_QUIET };
+
+const verb verbs[] = {
+    {"train", "MODEL.onnx --data DATA --out RUN [options]",
+     "Train a model, and keep its checkpoints and metrics in the folder RUN", LK_IN_TRAIN,
+     TRAINING_OPTIONS | OPTION_OUT, OPTION_DATA | OPTION_OUT, train},
+    {"resume", "RUN [--steps N | --epochs N] [options]", "Go on from a run's newest checkpoint",
+     LK_IN_RESUME, TRAINING_OPTIONS, 0, resume},
+    {"eval", "MODEL.onnx|RUN --data DATA [--json] [options]",
+     "Print the loss and accuracy on a data set", LK_IN_EVAL, OPTION_DATA | OPTION_JSON,
+     OPTION_DATA, evaluate},
+    {"predict", "MODEL.onnx|RUN --data DATA -o OUT.npz [options]",
+     "Write the model's outputs for every sample", LK_IN_PREDICT, OPTION_DATA | OPTION_OUT,
+     OPTION_DATA | OPTION_OUT, predict},
+    {"export", "RUN -o FILE.onnx|FILE.safetensors",
+     "Write the trained model for inference, or its weights", 0, OPTION_OUT, OPTION_OUT, export},
+    {"inspect", "MODEL.onnx|RUN [--json] [train's options]",
+     "Describe a model or run, and the step that would train it", LK_IN_TRAIN,
+     OPTION_DATA | OPTION_JSON, 0, inspect},
+    {0},
+};

@@ -1,0 +1,102 @@
+#include "onnx/lower.h"
+
+#include <inttypes.h>
+#include <limits.h>
+
+const lk_onnx_op *lk_find_onnx_op(const Pb__Node *node) {
+  static const lk_onnx_op *const tables[] = {lk_onnx_math_ops, lk_onnx_shape_ops,
+                                             lk_onnx_layer_ops};
+  if (!lk_is_standard_domain(node->domain) && strcmp(node->domain, LK_ONNX_DOMAIN) != 0)
+    return NULL;
+  for (size_t i = 0; i < LK_COUNT(tables); i++)
+    for (const lk_onnx_op *op = tables[i]; op->type; op++)
+      if (strcmp(op->type, node->op_type) == 0) return op;
+  return NULL;
+}
+
+Pb__Node *lk_unpack_node(const lk_node *node, lk_arena *arena) {
+  ProtobufCAllocator allocator = lk_proto_allocator(arena);
+  return pb__node__unpack(&allocator, node->attrs.bytes, node->attrs.data);
+}
+
+static void expand(lk_graph *g, const lk_node *node, lk_value *out) {
+  const Pb__Node *proto = lk_unpack_node(node, g->arena);
+  if (!proto) {
+    lk_graph_fail(g, lk_fail(LK_NO_MEMORY, "out of memory"));
+    return;
+  }
+  int opset = lk_is_standard_domain(proto->domain) ? node->attrs.index : LK_NEWEST_OPSET;
+  lk_onnx_call call = {
+      g,  proto, lk_find_onnx_op(proto), opset, node->input_count, node->output_count, node->inputs,
+      out};
+  lk_status status =
+      lk_onnx_input(&call, 0) ? call.op->lower(&call) : lk_fail(LK_INVALID, "it has no input");
+  lk_graph_fail(g, lk_context(status, "node '%s' (%s)", node->name, proto->op_type));
+}
+
+const lk_op_def lk_op_onnx = {
+    .name = "onnx",
+    .input_count = LK_VARIADIC,
+    .output_count = LK_VARIADIC,
+    .optional_inputs = ~0U,
+    .traits = LK_SUGAR,
+    .expand = expand,
+};
+
+static lk_status constant_input(const lk_onnx_call *call, int index, const char *name,
+                                lk_tensor *out) {
+  *out = lk_constant_of(call->g, lk_onnx_input(call, index));
+  if (out->data) return LK_OK;
+  return lk_fail(LK_UNSUPPORTED,
+                 "its %s must follow from constants and shapes, not from data or weights", name);
+}
+
+lk_status lk_onnx_integers(const lk_onnx_call *call, int index, const char *name,
+                           lk_integers *out) {
+  const Pb__Attribute *attribute = lk_find_attribute(call->proto, name);
+  *out = (lk_integers){0};
+  if (attribute) *out = (lk_integers){true, (int)attribute->n_integers, attribute->integers};
+  if (attribute || index < 0 || !lk_onnx_input(call, index)) return LK_OK;
+  lk_tensor list;
+  LK_TRY(constant_input(call, index, name, &list));
+  LK_REQUIRE(!lk_is_float(list.type.dtype) && lk_size(&list) <= INT_MAX,
+             "its %s must be a list of integers", name);
+  int64_t *values = lk_arena_alloc(call->g->arena, lk_size(&list), sizeof *values);
+  LK_ALLOCATED(values);
+  lk_convert(values, LK_I64, list.data, list.type.dtype, lk_size(&list));
+  *out = (lk_integers){true, (int)lk_size(&list), values};
+  return LK_OK;
+}
+
+static lk_status resolve_axis(int64_t axis, int rank, int *out) {
+  LK_REQUIRE(axis >= -rank && axis < rank, "axis %" PRId64 " is outside rank %d", axis, rank);
+  return lk_resolve_axis((int)axis, rank, out);
+}
+
+lk_status lk_onnx_axes(const lk_onnx_call *call, int index, const char *name, int rank, int *count,
+                       int *axes) {
+  lk_integers list;
+  LK_TRY(lk_onnx_integers(call, index, name, &list));
+  LK_REQUIRE(rank <= LK_MAX_RANK && list.count <= rank, "it has too many axes");
+  unsigned seen = 0;
+  for (*count = 0; *count < list.count; (*count)++) {
+    LK_TRY(resolve_axis(list.values[*count], rank, &axes[*count]));
+    LK_REQUIRE(!(seen & LK_BIT(axes[*count])), "axis %d is given twice", axes[*count]);
+    seen |= LK_BIT(axes[*count]);
+  }
+  return LK_OK;
+}
+
+lk_status lk_onnx_axis(const lk_onnx_call *call, int fallback, int rank, int *out) {
+  return resolve_axis(lk_integer_attribute(call->proto, "axis", fallback), rank, out);
+}
+
+lk_status lk_onnx_scalar(const lk_onnx_call *call, int index, const char *name, double *value) {
+  if (!lk_onnx_input(call, index)) return LK_OK;
+  lk_tensor scalar;
+  LK_TRY(constant_input(call, index, name, &scalar));
+  LK_REQUIRE(lk_size(&scalar) == 1, "its %s must be one number, not %s", name,
+             LK_SHOW(scalar.type.shape));
+  *value = lk_get(&scalar, 0);
+  return LK_OK;
+}

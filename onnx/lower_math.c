@@ -1,0 +1,120 @@
+/* ONNX's pointwise ops, reductions and products. */
+#include "onnx/lower.h"
+
+static lk_status lower_same(const lk_onnx_call *call) {
+  const lk_op_def *op = call->op->same;
+  LK_REQUIRE(call->input_count == op->input_count, "it takes %d input(s), not %d", op->input_count,
+             call->input_count);
+  return lk_onnx_give(call, lk_emit(call->g, op, NULL, call->input_count, call->inputs));
+}
+
+static lk_status lower_identity(const lk_onnx_call *call) {
+  return lk_onnx_give(call, call->inputs[0]);
+}
+
+static lk_status lower_greater(const lk_onnx_call *call) {
+  return lk_onnx_give(call, lk_less(call->g, lk_onnx_input(call, 1), call->inputs[0]));
+}
+
+static lk_status lower_not(const lk_onnx_call *call) {
+  return lk_onnx_give(call, lk_equal(call->g, call->inputs[0], lk_scalar(call->g, LK_BOOL, 0)));
+}
+
+static lk_status lower_reciprocal(const lk_onnx_call *call) {
+  return lk_onnx_give(call,
+                      lk_div(call->g, lk_number(call->g, call->inputs[0], 1), call->inputs[0]));
+}
+
+static lk_status lower_mod(const lk_onnx_call *call) {
+  lk_graph *g = call->g;
+  lk_value a = call->inputs[0];
+  lk_value b = lk_onnx_input(call, 1);
+  if (lk_is_float(lk_dtype_of(g, a)))
+    return lk_fail(LK_UNSUPPORTED, "it is supported on integers only");
+  bool truncates = lk_integer_attribute(call->proto, "fmod", 0);
+  return lk_onnx_give(call,
+                      truncates ? lk_sub(g, a, lk_mul(g, lk_div(g, a, b), b)) : lk_mod(g, a, b));
+}
+
+/* Squares and cubes, which norms and GELU are spelled with, are far cheaper as products. */
+static lk_status lower_pow(const lk_onnx_call *call) {
+  lk_graph *g = call->g;
+  lk_value base = call->inputs[0];
+  lk_tensor exponent = lk_constant_of(g, lk_onnx_input(call, 1));
+  bool is_scalar =
+      exponent.data && lk_size(&exponent) == 1 && exponent.type.shape.rank <= lk_rank_of(g, base);
+  double power = is_scalar ? lk_get(&exponent, 0) : 0;
+  if (power != 2 && power != 3)
+    return lk_onnx_give(call,
+                        lk_pow(g, base, lk_cast(g, lk_onnx_input(call, 1), lk_dtype_of(g, base))));
+  lk_value square = lk_mul(g, base, base);
+  return lk_onnx_give(call, power == 2 ? square : lk_mul(g, square, base));
+}
+
+static lk_status lower_gelu(const lk_onnx_call *call) {
+  bool by_tanh = strcmp(lk_text_attribute(call->proto, "approximate", "none"), "tanh") == 0;
+  return lk_onnx_give(call, (by_tanh ? lk_gelu_tanh : lk_gelu)(call->g, call->inputs[0]));
+}
+
+static lk_status lower_cast(const lk_onnx_call *call) {
+  lk_dtype dtype = lk_dtype_from_onnx(lk_integer_attribute(call->proto, "to", 0));
+  if (call->input_count > 1) dtype = lk_dtype_of(call->g, call->inputs[1]);
+  if (dtype == LK_NO_DTYPE)
+    return lk_fail(LK_UNSUPPORTED, "the type that it casts to is not supported");
+  return lk_onnx_give(call, lk_cast(call->g, call->inputs[0], dtype));
+}
+
+static lk_status lower_reduce(const lk_onnx_call *call) {
+  lk_attrs attrs = {.keep_dim = lk_integer_attribute(call->proto, "keepdims", 1),
+                    .mean = strcmp(call->op->type, "ReduceMean") == 0};
+  LK_TRY(lk_onnx_axes(call, 1, "axes", lk_rank_of(call->g, call->inputs[0]), &attrs.axis_count,
+                      attrs.axes));
+  if (attrs.axis_count == 0 && lk_integer_attribute(call->proto, "noop_with_empty_axes", 0))
+    return lower_identity(call);
+  return lk_onnx_give(call, lk_emit(call->g, &lk_op_reduce, &attrs, LK_INPUTS(call->inputs[0])));
+}
+
+static lk_status lower_gemm(const lk_onnx_call *call) {
+  lk_graph *g = call->g;
+  const Pb__Node *proto = call->proto;
+  LK_TRY(lk_require_rank(&lk_info(g, call->inputs[0])->type, 2, "the left operand"));
+  lk_value y = lk_gemm(g, call->inputs[0], lk_integer_attribute(proto, "transA", 0),
+                       lk_onnx_input(call, 1), lk_integer_attribute(proto, "transB", 0));
+  y = lk_scale(g, y, lk_real_attribute(proto, "alpha", 1));
+  if (lk_onnx_input(call, 2))
+    y = lk_add(g, y, lk_scale(g, call->inputs[2], lk_real_attribute(proto, "beta", 1)));
+  return lk_onnx_give(call, y);
+}
+
+const lk_onnx_op lk_onnx_math_ops[] = {
+    {"Add", lower_same, &lk_op_add},
+    {"Sub", lower_same, &lk_op_sub},
+    {"Mul", lower_same, &lk_op_mul},
+    {"Div", lower_same, &lk_op_div},
+    {"Equal", lower_same, &lk_op_equal},
+    {"Less", lower_same, &lk_op_less},
+    {"Where", lower_same, &lk_op_where},
+    {"Neg", lower_same, &lk_op_neg},
+    {"Sqrt", lower_same, &lk_op_sqrt},
+    {"Exp", lower_same, &lk_op_exp},
+    {"Log", lower_same, &lk_op_log},
+    {"Erf", lower_same, &lk_op_erf},
+    {"Tanh", lower_same, &lk_op_tanh},
+    {"Sigmoid", lower_same, &lk_op_sigmoid},
+    {"Relu", lower_same, &lk_op_relu},
+    {"MatMul", lower_same, &lk_op_matmul},
+    {"BinaryCrossEntropy", lower_same, &lk_op_binary_cross_entropy},
+    {"Mod", lower_mod, &lk_op_mod},
+    {"Pow", lower_pow, &lk_op_pow},
+    {"Gelu", lower_gelu, &lk_op_gelu},
+    {"Identity", lower_identity},
+    {"Greater", lower_greater},
+    {"Not", lower_not},
+    {"Reciprocal", lower_reciprocal},
+    {"Cast", lower_cast},
+    {"CastLike", lower_cast},
+    {"ReduceMean", lower_reduce},
+    {"ReduceSum", lower_reduce},
+    {"Gemm", lower_gemm},
+    {0},
+};

@@ -1,0 +1,238 @@
+/* ONNX's ops on shapes and positions. */
+#include "onnx/lower.h"
+
+#include <inttypes.h>
+
+static lk_status shape_input(const lk_onnx_call *call, int index, lk_shape *out) {
+  lk_integers dims;
+  LK_TRY(lk_onnx_integers(call, index, "shape", &dims));
+  LK_REQUIRE(dims.is_given && dims.count <= LK_MAX_RANK,
+             "its shape is missing, or has more than %d axes", LK_MAX_RANK);
+  for (*out = (lk_shape){0}; out->rank < dims.count; out->rank++) {
+    LK_REQUIRE(dims.values[out->rank] >= LK_UNKNOWN, "its shape has the dim %" PRId64,
+               dims.values[out->rank]);
+    out->dims[out->rank] = dims.values[out->rank];
+  }
+  return LK_OK;
+}
+
+static lk_status lower_shape(const lk_onnx_call *call) {
+  lk_shape shape = lk_shape_of(call->g, call->inputs[0]);
+  lk_value dims = lk_constant(call->g, LK_I64, LK_SHAPE(shape.rank), shape.dims);
+  return lk_onnx_give(call,
+                      lk_slice(call->g, dims, 0, lk_integer_attribute(call->proto, "start", 0),
+                               lk_integer_attribute(call->proto, "end", INT64_MAX), 1));
+}
+
+static lk_status lower_constant_of_shape(const lk_onnx_call *call) {
+  lk_shape shape;
+  LK_TRY(shape_input(call, 0, &shape));
+  const Pb__Attribute *attribute = lk_find_attribute(call->proto, "value");
+  lk_tensor value = {{.dtype = LK_F32}, (float[]){0}};
+  if (attribute && attribute->tensor)
+    LK_TRY(lk_decode_tensor(attribute->tensor, NULL, call->g->arena, &value));
+  LK_REQUIRE(lk_size(&value) == 1, "its value must be one number");
+  return lk_onnx_give(
+      call,
+      lk_expand(call->g, lk_constant(call->g, value.type.dtype, (lk_shape){0}, value.data), shape));
+}
+
+static lk_status lower_reshape(const lk_onnx_call *call) {
+  lk_shape shape;
+  LK_TRY(shape_input(call, 1, &shape));
+  for (int axis = 0; axis < shape.rank && !lk_integer_attribute(call->proto, "allowzero", 0);
+       axis++)
+    if (shape.dims[axis] == 0) shape.dims[axis] = LK_SAME_DIM;
+  return lk_onnx_give(call, lk_reshape(call->g, call->inputs[0], shape));
+}
+
+static lk_status lower_expand(const lk_onnx_call *call) {
+  lk_shape shape;
+  LK_TRY(shape_input(call, 1, &shape));
+  return lk_onnx_give(call, lk_expand(call->g, call->inputs[0], shape));
+}
+
+static lk_status lower_flatten(const lk_onnx_call *call) {
+  int axis = lk_rank_of(call->g, call->inputs[0]);
+  if (lk_integer_attribute(call->proto, "axis", 1) != axis)
+    LK_TRY(lk_onnx_axis(call, 1, axis, &axis));
+  return lk_onnx_give(call, lk_flatten(call->g, call->inputs[0], axis));
+}
+
+static lk_status lower_squeeze(const lk_onnx_call *call) {
+  lk_shape from = lk_shape_of(call->g, call->inputs[0]);
+  lk_attrs listed = {0};
+  LK_TRY(lk_onnx_axes(call, 1, "axes", from.rank, &listed.axis_count, listed.axes));
+  lk_shape to = {0};
+  for (int axis = 0; axis < from.rank; axis++) {
+    bool is_named = lk_reduced_axes(&listed, from.rank) & LK_BIT(axis);
+    LK_REQUIRE(!is_named || !listed.axis_count || from.dims[axis] == 1, "axis %d of %s is not 1",
+               axis, LK_SHOW(from));
+    if (!is_named || from.dims[axis] != 1) to.dims[to.rank++] = from.dims[axis];
+  }
+  return lk_onnx_give(call, lk_reshape(call->g, call->inputs[0], to));
+}
+
+static lk_status lower_unsqueeze(const lk_onnx_call *call) {
+  lk_shape from = lk_shape_of(call->g, call->inputs[0]);
+  lk_integers given;
+  LK_TRY(lk_onnx_integers(call, 1, "axes", &given));
+  lk_shape to = {.rank = from.rank + LK_MIN(given.count, LK_MAX_RANK + 1)};
+  lk_attrs listed = {0};
+  LK_TRY(lk_onnx_axes(call, 1, "axes", to.rank, &listed.axis_count, listed.axes));
+  unsigned added = listed.axis_count ? lk_reduced_axes(&listed, to.rank) : 0;
+  for (int axis = 0, next = 0; axis < to.rank; axis++)
+    to.dims[axis] = added & LK_BIT(axis) ? 1 : from.dims[next++];
+  return lk_onnx_give(call, lk_reshape(call->g, call->inputs[0], to));
+}
+
+static lk_status lower_transpose(const lk_onnx_call *call) {
+  int rank = lk_rank_of(call->g, call->inputs[0]);
+  int count = 0;
+  int order[LK_MAX_RANK];
+  LK_TRY(lk_onnx_axes(call, -1, "perm", rank, &count, order));
+  for (int axis = 0; count == 0 && axis < rank; axis++)
+    order[axis] = rank - 1 - axis;
+  return lk_onnx_give(call, lk_transpose(call->g, call->inputs[0], count ? count : rank, order));
+}
+
+static lk_status lower_slice(const lk_onnx_call *call) {
+  lk_value x = call->inputs[0];
+  lk_integers starts;
+  lk_integers ends;
+  lk_integers steps;
+  int count = 0;
+  int axes[LK_MAX_RANK] = {0, 1, 2, 3, 4, 5, 6, 7};
+  LK_TRY(lk_onnx_integers(call, 1, "starts", &starts));
+  LK_TRY(lk_onnx_integers(call, 2, "ends", &ends));
+  LK_TRY(lk_onnx_axes(call, 3, "axes", lk_rank_of(call->g, x), &count, axes));
+  LK_TRY(lk_onnx_integers(call, 4, "steps", &steps));
+  LK_REQUIRE(starts.count <= LK_MAX_RANK && ends.count == starts.count &&
+                 (!count || count == starts.count) &&
+                 (!steps.is_given || steps.count == starts.count),
+             "its starts, ends, axes and steps differ in length");
+  for (int i = 0; i < starts.count; i++) {
+    int64_t step = steps.is_given ? steps.values[i] : 1;
+    /* Going backwards from before the start, ONNX still takes element 0, where Python takes none.
+     */
+    int64_t start = starts.values[i] < -lk_dim(call->g, x, axes[i]) ? 0 : starts.values[i];
+    x = lk_slice(call->g, x, axes[i], start, ends.values[i], step);
+  }
+  return lk_onnx_give(call, x);
+}
+
+static lk_status lower_concat(const lk_onnx_call *call) {
+  int axis = 0;
+  LK_TRY(lk_onnx_axis(call, 0, lk_rank_of(call->g, call->inputs[0]), &axis));
+  return lk_onnx_give(call, lk_concat(call->g, call->input_count, call->inputs, axis));
+}
+
+static lk_status lower_gather(const lk_onnx_call *call) {
+  int axis = 0;
+  LK_TRY(lk_onnx_axis(call, 0, lk_rank_of(call->g, call->inputs[0]), &axis));
+  return lk_onnx_give(call, lk_gather(call->g, call->inputs[0], lk_onnx_input(call, 1), axis));
+}
+
+static lk_status lower_trilu(const lk_onnx_call *call) {
+  lk_graph *g = call->g;
+  lk_value x = call->inputs[0];
+  double diagonal = 0;
+  LK_TRY(lk_onnx_scalar(call, 1, "diagonal", &diagonal));
+  LK_REQUIRE(lk_rank_of(g, x) >= 2 && diagonal > -0x1p62 && diagonal < 0x1p62,
+             "it takes matrices, and a diagonal near them");
+  bool upper = lk_integer_attribute(call->proto, "upper", 1);
+  lk_value below =
+      lk_lower_triangle(g, lk_dim(g, x, -2), lk_dim(g, x, -1), (int64_t)diagonal - upper);
+  lk_value zero = lk_number(g, x, 0);
+  return lk_onnx_give(call, upper ? lk_where(g, below, zero, x) : lk_where(g, below, x, zero));
+}
+
+/* Cuts the input into `count` pieces: of the given sizes, or else of `each` with a short last one.
+ */
+static lk_status cut(const lk_onnx_call *call, int axis, int count, const int64_t *sizes,
+                     int64_t each, lk_value *pieces) {
+  int64_t length = lk_dim(call->g, call->inputs[0], axis);
+  int64_t start = 0;
+  for (int i = 0; i < count; i++) {
+    int64_t size = sizes ? sizes[i] : LK_MIN(each, length - start);
+    LK_REQUIRE(size >= 0 && size <= length - start, "its pieces do not fit a dim of %" PRId64,
+               length);
+    pieces[i] = lk_slice(call->g, call->inputs[0], axis, start, start + size, 1);
+    start += size;
+  }
+  LK_REQUIRE(start == length, "its pieces do not fill a dim of %" PRId64, length);
+  return LK_OK;
+}
+
+static lk_status lower_split(const lk_onnx_call *call) {
+  int axis = 0;
+  lk_integers sizes;
+  LK_TRY(lk_onnx_axis(call, 0, lk_rank_of(call->g, call->inputs[0]), &axis));
+  LK_TRY(lk_onnx_integers(call, 1, "split", &sizes));
+  LK_REQUIRE(!sizes.is_given || sizes.count == call->output_count, "it has %d sizes for %d outputs",
+             sizes.count, call->output_count);
+  int64_t each =
+      (lk_dim(call->g, call->inputs[0], axis) + call->output_count - 1) / call->output_count;
+  return cut(call, axis, call->output_count, sizes.values, each, call->outputs);
+}
+
+static lk_status sequence_infer(lk_node *node, const lk_type *in, lk_type *out) {
+  *out = (lk_type){.dtype = LK_BOOL};
+  return LK_OK;
+}
+
+/* Stands for the list of its inputs until SequenceAt has picked from it; then nothing reads it. */
+static const lk_op_def sequence = {.name = "sequence",
+                                   .input_count = LK_VARIADIC,
+                                   .output_count = 1,
+                                   .traits = LK_LEAF,
+                                   .infer = sequence_infer};
+
+static lk_status lower_split_to_sequence(const lk_onnx_call *call) {
+  int axis = 0;
+  lk_integers sizes;
+  LK_TRY(lk_onnx_axis(call, 0, lk_rank_of(call->g, call->inputs[0]), &axis));
+  LK_TRY(lk_onnx_integers(call, 1, "split", &sizes));
+  if (!sizes.is_given && !lk_integer_attribute(call->proto, "keepdims", 1))
+    return lk_fail(LK_UNSUPPORTED, "keepdims=0 is not supported");
+  bool is_list = lk_rank_of(call->g, lk_onnx_input(call, 1)) > 0;
+  int64_t each = sizes.count == 1 && !is_list ? sizes.values[0] : 1;
+  LK_REQUIRE(each > 0, "its pieces must not be empty");
+  size_t count = is_list
+                     ? (size_t)sizes.count
+                     : lk_ceil_div((size_t)lk_dim(call->g, call->inputs[0], axis), (size_t)each);
+  LK_REQUIRE(count <= INT16_MAX, "it makes more than %d pieces", INT16_MAX);
+  lk_value *pieces = lk_arena_alloc(call->g->arena, count, sizeof *pieces);
+  LK_ALLOCATED(pieces);
+  LK_TRY(cut(call, axis, (int)count, is_list ? sizes.values : NULL, each, pieces));
+  return lk_onnx_give(call, lk_emit(call->g, &sequence, NULL, (int)count, pieces));
+}
+
+static lk_status lower_sequence_at(const lk_onnx_call *call) {
+  const lk_node *list = lk_made_by(call->g, call->inputs[0], &sequence);
+  lk_integers position;
+  LK_TRY(lk_onnx_integers(call, 1, "position", &position));
+  LK_REQUIRE(list && position.count == 1, "it takes a sequence and one position");
+  size_t index = 0;
+  LK_TRY(lk_resolve_index(position.values[0], list->input_count, &index));
+  return lk_onnx_give(call, list->inputs[index]);
+}
+
+const lk_onnx_op lk_onnx_shape_ops[] = {
+    {"Shape", lower_shape},
+    {"ConstantOfShape", lower_constant_of_shape},
+    {"Reshape", lower_reshape},
+    {"Expand", lower_expand},
+    {"Flatten", lower_flatten},
+    {"Squeeze", lower_squeeze},
+    {"Unsqueeze", lower_unsqueeze},
+    {"Transpose", lower_transpose},
+    {"Slice", lower_slice},
+    {"Concat", lower_concat},
+    {"Gather", lower_gather},
+    {"Trilu", lower_trilu},
+    {"Split", lower_split, .has_many_outputs = true},
+    {"SplitToSequence", lower_split_to_sequence},
+    {"SequenceAt", lower_sequence_at},
+    {0},
+};

@@ -1,0 +1,15 @@
+/* ONNX files. Saving is lk_graph_save(). */
+#ifndef LK_ONNX_ONNX_H
+#define LK_ONNX_ONNX_H
+
+#include "runtime/graph.h"
+
+/* Lists every op that is not supported in one message. A model that would train wrongly still
+ * loads, with its `objection` set. The caller owns `*out`. */
+lk_status lk_onnx_load(const char *path, lk_graph **out);
+
+/* lk_graph_save(), which moves the weights to PATH.data if they take more than `inline_limit`. */
+lk_status lk_onnx_save(const lk_graph *graph, lk_purpose purpose, const char *path,
+                       size_t inline_limit);
+
+#endif

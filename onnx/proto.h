@@ -1,0 +1,54 @@
+/* Reading the parts of ONNX's messages. */
+#ifndef LK_ONNX_PROTO_H
+#define LK_ONNX_PROTO_H
+
+#include "ops/ops.h"
+
+#include <schema.pb-c.h>
+#include <string.h>
+
+enum { LK_OLDEST_OPSET = 9, LK_NEWEST_OPSET = 26 };
+
+/* Holds the ops that ONNX lacks, and ONNX's own in their newest form. */
+#define LK_ONNX_DOMAIN "lockstep"
+/* The model's metadata entry that names the parameters to train, one per line. */
+#define LK_TRAINABLE_KEY "lockstep.trainable"
+
+enum {
+  LK_ATTRIBUTE_REAL = 1,
+  LK_ATTRIBUTE_INTEGER,
+  LK_ATTRIBUTE_TEXT,
+  LK_ATTRIBUTE_TENSOR,
+  LK_ATTRIBUTE_REALS,
+  LK_ATTRIBUTE_INTEGERS
+};
+enum { LK_DATA_IS_EXTERNAL = 1 };
+
+/* Unpacks messages into `arena`. */
+ProtobufCAllocator lk_proto_allocator(lk_arena *arena);
+
+/* LK_NO_DTYPE for a type that Lockstep lacks. */
+lk_dtype lk_dtype_from_onnx(int64_t code);
+int32_t lk_dtype_to_onnx(lk_dtype dtype);
+
+/* These return NULL for what is absent. */
+const char *lk_find_entry(size_t count, Pb__Entry *const *entries, const char *key);
+Pb__Attribute *lk_find_attribute(const Pb__Node *node, const char *name);
+
+int64_t lk_integer_attribute(const Pb__Node *node, const char *name, int64_t fallback);
+double lk_real_attribute(const Pb__Node *node, const char *name, double fallback);
+const char *lk_text_attribute(const Pb__Node *node, const char *name, const char *fallback);
+
+static inline bool lk_is_standard_domain(const char *domain) {
+  return domain[0] == '\0' || strcmp(domain, "ai.onnx") == 0;
+}
+
+/* Whether a BatchNormalization node uses the batch's statistics. */
+bool lk_is_training_norm(const Pb__Node *node);
+
+/* The data is the message's own, or else in `arena`. External data is read from `folder`, and
+ * refused if that is NULL. */
+lk_status lk_decode_tensor(const Pb__Tensor *proto, const char *folder, lk_arena *arena,
+                           lk_tensor *out);
+
+#endif

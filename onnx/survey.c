@@ -1,0 +1,223 @@
+#include "onnx/survey.h"
+
+#include <ctype.h>
+#include <stdlib.h>
+
+#define KIND_KEY "pkg.torch.export.graph_signature.InputSpec.kind"
+#define SIGNATURE_KEY "pkg.torch.export.ExportedProgram.graph_signature"
+#define SOURCE_NODE_KEY "pkg.torch.onnx.fx_node"
+
+static bool is_op(const Pb__Node *node, const char *type) {
+  return strcmp(node->op_type, type) == 0;
+}
+
+static bool starts_with(const char *text, const char *start) {
+  return strncmp(text, start, strlen(start)) == 0;
+}
+
+static const char *signature_of(const Pb__Graph *graph) {
+  return lk_find_entry(graph->n_metadata, graph->metadata, SIGNATURE_KEY);
+}
+
+static int set_role(lk_survey *survey, const char *name, size_t length, lk_initializer_role role) {
+  return json_object_setn_new_nocheck(survey->roles, name, length, json_integer(role));
+}
+
+static int read_kinds(lk_survey *survey, size_t count, Pb__Value *const *values) {
+  int failed = 0;
+  for (size_t i = 0; i < count; i++) {
+    const char *kind = lk_find_entry(values[i]->n_metadata, values[i]->metadata, KIND_KEY);
+    if (!kind) continue;
+    lk_initializer_role role = strcmp(kind, "PARAMETER") == 0 ? LK_IS_PARAMETER : LK_IS_BUFFER;
+    if (strcmp(kind, "CONSTANT_TENSOR") == 0) role = LK_IS_CONSTANT;
+    failed |= set_role(survey, values[i]->name, strlen(values[i]->name), role);
+  }
+  return failed;
+}
+
+lk_status lk_survey_model(const Pb__Model *model, lk_survey *out) {
+  const Pb__Graph *graph = model->graph;
+  const char *list = lk_find_entry(model->n_metadata, model->metadata, LK_TRAINABLE_KEY);
+  *out = (lk_survey){model,
+                     strcmp(model->producer_name, "pytorch") == 0 ? LK_BY_TORCHSCRIPT : LK_BY_GUESS,
+                     json_object()};
+  if (signature_of(graph)) out->source = LK_BY_DYNAMO;
+  if (list) out->source = LK_BY_LIST;
+
+  int failed = !out->roles;
+  if (out->source == LK_BY_DYNAMO) failed |= read_kinds(out, graph->n_values, graph->values);
+  for (size_t length = 0; list && *list; list += length + (list[length] != '\0')) {
+    length = strcspn(list, "\n");
+    failed |= set_role(out, list, length, LK_IS_PARAMETER);
+  }
+  for (size_t i = 0; i < graph->n_nodes; i++) {
+    const Pb__Node *node = graph->nodes[i];
+    for (size_t k = 3; is_op(node, "BatchNormalization") && k < node->n_inputs; k++)
+      failed |= set_role(out, node->inputs[k], strlen(node->inputs[k]), LK_IS_BUFFER);
+  }
+  LK_ALLOCATED(!failed);
+  return LK_OK;
+}
+
+lk_initializer_role lk_role_of(const lk_survey *survey, const char *name, const lk_type *type) {
+  if (!lk_is_float(type->dtype)) return LK_IS_CONSTANT;
+  const json_t *role = json_object_get(survey->roles, name);
+  if (role) return (lk_initializer_role)json_integer_value(role);
+  /* TorchScript keeps its constants in nodes. Other writers keep rates and exponents here. */
+  if (survey->source == LK_BY_TORCHSCRIPT) return LK_IS_PARAMETER;
+  if (survey->source == LK_BY_DYNAMO || type->shape.rank == 0) return LK_IS_CONSTANT;
+  return survey->source == LK_BY_LIST ? LK_IS_BUFFER : LK_IS_PARAMETER;
+}
+
+/* TorchScript's own values are named by a path or a number. */
+bool lk_is_merged_parameter(const lk_survey *survey, const Pb__Node *node) {
+  const char *name = node->outputs[0];
+  return survey->source == LK_BY_TORCHSCRIPT && is_op(node, "Identity") && name[0] != '/' &&
+         !isdigit((unsigned char)name[0]);
+}
+
+/* ---- Objections ---- */
+
+static bool has_initializer(const Pb__Graph *graph, const char *name, size_t length) {
+  for (size_t i = 0; i < graph->n_initializers; i++)
+    if (strlen(graph->initializers[i]->name) == length &&
+        strncmp(graph->initializers[i]->name, name, length) == 0)
+      return true;
+  return false;
+}
+
+static bool some_node_reads(const Pb__Graph *graph, const char *placeholder, size_t length) {
+  for (size_t i = 0; i < graph->n_nodes; i++) {
+    const char *text =
+        lk_find_entry(graph->nodes[i]->n_metadata, graph->nodes[i]->metadata, SOURCE_NODE_KEY);
+    while (text && (text = strchr(text, '%'))) {
+      text++;
+      if (strncmp(text, placeholder, length) == 0 && text[length] != '_' &&
+          !isalnum((unsigned char)text[length]))
+        return true;
+    }
+  }
+  return false;
+}
+
+/* A tied or unused parameter lacks an initializer too, but then no node came from reading it. */
+static void find_lost_parameters(const Pb__Graph *graph, lk_text *lost) {
+  static const char marker[] = ": PARAMETER target='";
+  const char *signature = signature_of(graph);
+  for (const char *found = signature; (found = strstr(found, marker));) {
+    const char *placeholder = found;
+    while (placeholder > signature && !isspace((unsigned char)placeholder[-1]))
+      placeholder--;
+    size_t placeholder_length = (size_t)(found - placeholder);
+    found += strlen(marker);
+    size_t length = strcspn(found, "'");
+    if (!has_initializer(graph, found, length) &&
+        some_node_reads(graph, placeholder, placeholder_length)) {
+      lk_text_add(lost, "; ", "the parameter '%.*s' was merged with another or folded away",
+                  (int)length, found);
+      return;
+    }
+  }
+}
+
+static void find_folded_parameters(const lk_survey *survey, lk_text *faults) {
+  const Pb__Graph *graph = survey->model->graph;
+  for (size_t i = 0; i < graph->n_initializers; i++) {
+    const char *name = graph->initializers[i]->name;
+    bool is_untagged = survey->source == LK_BY_DYNAMO && !json_object_get(survey->roles, name);
+    if (!is_untagged && !starts_with(name, "onnx::")) continue;
+    const char *what = starts_with(name, "onnx::Conv")
+                           ? "batch norm was folded into convolutions"
+                           : "the exporter folded values into nameless copies";
+    lk_text_add(faults, "; ", "%s, such as '%s'", what, name);
+    return;
+  }
+}
+
+static const char *objection_to(const lk_survey *survey, lk_graph *imported) {
+  const Pb__Graph *graph = survey->model->graph;
+  size_t norms = 0;
+  size_t training_norms = 0;
+  for (size_t i = 0; i < graph->n_nodes; i++) {
+    if (!is_op(graph->nodes[i], "BatchNormalization")) continue;
+    norms++;
+    training_norms += lk_is_training_norm(graph->nodes[i]);
+  }
+  lk_text faults = {0};
+  if (norms && !training_norms)
+    lk_text_add(&faults, "; ", "every batch norm is in eval mode, and would stay frozen");
+  find_folded_parameters(survey, &faults);
+  if (survey->source == LK_BY_DYNAMO) {
+    if (!norms && strstr(signature_of(graph), "running_mean'"))
+      lk_text_add(&faults, "; ", "batch norm was folded into convolutions");
+    find_lost_parameters(graph, &faults);
+  }
+  return faults.length ? lk_graph_copy_text(imported, faults.text) : NULL;
+}
+
+/* ---- Remarks ---- */
+
+static bool equal_or_transposed(const lk_weight *a, const lk_weight *b) {
+  size_t rows = (size_t)a->shape.dims[0];
+  size_t columns = (size_t)a->shape.dims[1];
+  if (lk_shape_equal(&a->shape, &b->shape) &&
+      memcmp(a->data, b->data, rows * columns * sizeof(float)) == 0)
+    return true;
+  if (!lk_shape_equal(&b->shape, &LK_SHAPE(a->shape.dims[1], a->shape.dims[0]))) return false;
+  for (size_t i = 0; i < rows * columns; i++)
+    if (a->data[i] != b->data[i % columns * rows + i / columns]) return false;
+  return true;
+}
+
+static int by_first_value(const void *left, const void *right) {
+  const lk_weight *a = *(const lk_weight *const *)left;
+  const lk_weight *b = *(const lk_weight *const *)right;
+  int order = memcmp(a->data, b->data, sizeof(float));
+  return order ? order : (a > b) - (a < b);
+}
+
+/* Matrices that start from the same random values were probably one tied weight. */
+static void find_copies(lk_graph *graph, lk_text *remarks) {
+  const lk_weight **matrices =
+      (const lk_weight **)lk_graph_alloc(graph, (size_t)graph->weight_count, sizeof *matrices);
+  size_t count = 0;
+  for (int i = 0; matrices && i < graph->weight_count; i++) {
+    const lk_weight *weight = &graph->weights[i];
+    size_t size = lk_elements(&weight->shape);
+    bool varies = size > 1 && weight->data[0] != weight->data[size - 1];
+    if (weight->trainable && weight->shape.rank == 2 && varies) matrices[count++] = weight;
+  }
+  if (count) qsort((void *)matrices, count, sizeof *matrices, by_first_value);
+  for (size_t i = 1; i < count; i++) {
+    if (!equal_or_transposed(matrices[i - 1], matrices[i])) continue;
+    lk_text_add(remarks, "\n",
+                "'%s' and '%s' hold the same values but train apart; if they were one tied weight, "
+                "the export lost the tie",
+                matrices[i - 1]->name, matrices[i]->name);
+    return;
+  }
+}
+
+void lk_judge_export(const lk_survey *survey, lk_graph *graph) {
+  const Pb__Graph *proto = survey->model->graph;
+  size_t dropouts = 0;
+  size_t modeless = 0;
+  for (size_t i = 0; i < proto->n_nodes; i++) {
+    dropouts += is_op(proto->nodes[i], "Dropout");
+    modeless += is_op(proto->nodes[i], "Dropout") && proto->nodes[i]->n_inputs == 2;
+  }
+  lk_text remarks = {0};
+  if (modeless)
+    lk_text_add(&remarks, "\n",
+                "%zu Dropout node(s) have a rate but no training_mode, and count as active",
+                modeless);
+  if (survey->source != LK_BY_LIST && dropouts == 0)
+    lk_text_add(&remarks, "\n", "the model has no Dropout node; an export in eval mode drops them");
+  if (survey->source == LK_BY_TORCHSCRIPT || survey->source == LK_BY_GUESS)
+    lk_text_add(&remarks, "\n",
+                "the file does not say which weights to train, so all but running statistics are: "
+                "`lockstep inspect` lists them, and --freeze leaves some out");
+  find_copies(graph, &remarks);
+  graph->remarks = remarks.length ? lk_graph_copy_text(graph, remarks.text) : NULL;
+  graph->objection = objection_to(survey, graph);
+}

@@ -1,0 +1,69 @@
+/* The op table, and the checks that op definitions share. */
+#include "ops/ops.h"
+
+#include <string.h>
+
+const lk_op_def *lk_find_op(const char *name) {
+#define ADDRESS(op) &lk_op_##op,
+  static const lk_op_def *const ops[] = {LK_OPS(ADDRESS)};
+#undef ADDRESS
+  for (size_t i = 0; i < LK_COUNT(ops); i++)
+    if (strcmp(ops[i]->name, name) == 0) return ops[i];
+  return NULL;
+}
+
+lk_status lk_require_float(const lk_type *type, const char *what) {
+  LK_REQUIRE(lk_is_float(type->dtype), "%s must hold floats, not %s", what,
+             lk_dtype_name(type->dtype));
+  return LK_OK;
+}
+
+lk_status lk_require_rank(const lk_type *type, int rank, const char *what) {
+  LK_REQUIRE(type->shape.rank == rank, "%s must have rank %d, but is %s", what, rank,
+             LK_SHOW(type->shape));
+  return LK_OK;
+}
+
+lk_status lk_require_type(const lk_type *type, lk_dtype dtype, lk_shape shape, const char *what) {
+  if (type->dtype == LK_NO_DTYPE) return LK_OK;
+  LK_REQUIRE(type->dtype == dtype && lk_shapes_agree(&type->shape, &shape),
+             "%s must be %s%s, but is %s%s", what, lk_dtype_name(dtype), LK_SHOW(shape),
+             lk_dtype_name(type->dtype), LK_SHOW(type->shape));
+  return LK_OK;
+}
+
+int lk_aligned_sample_axis(const lk_graph *g, const lk_node *node, int input, int axis) {
+  return axis + lk_rank_of(g, node->outputs[0]) - lk_rank_of(g, node->inputs[input]);
+}
+
+int lk_rows_sample_axis(const lk_graph *g, const lk_node *node, int input, int axis) {
+  return input == 0 && axis < lk_rank_of(g, node->inputs[0]) - 1 ? axis : LK_MIXES_SAMPLES;
+}
+
+static int bias_axis(const lk_node *node, const lk_shape *shape) {
+  return (node->op->bias_axis + shape->rank) % shape->rank;
+}
+
+lk_status lk_check_epilogue(const lk_node *node, const lk_type *in, const lk_type *out) {
+  const lk_op_def *op = node->op;
+  if (op->bias_input) {
+    lk_shape shape = LK_SHAPE(out->shape.dims[bias_axis(node, &out->shape)]);
+    LK_TRY(lk_require_type(&in[op->bias_input], out->dtype, shape, "the bias"));
+  }
+  if (!op->addend_input) return LK_OK;
+  return lk_require_type(&in[op->addend_input], out->dtype, out->shape, "the addend");
+}
+
+void lk_finish_element(const lk_node *node, const lk_tensor *in, const lk_tensor *out, size_t index,
+                       double sum) {
+  const lk_op_def *op = node->op;
+  const lk_shape *shape = &out->type.shape;
+  if (op->bias_input && node->inputs[op->bias_input]) {
+    int axis = bias_axis(node, shape);
+    size_t place = index / lk_span(shape, axis + 1, shape->rank) % (size_t)shape->dims[axis];
+    sum += lk_get(&in[op->bias_input], place);
+  }
+  if (op->addend_input && node->inputs[op->addend_input])
+    sum += lk_get(&in[op->addend_input], index);
+  lk_set(out, index, sum);
+}

@@ -1,0 +1,123 @@
+/* The CPU's kernel table: finding a node's kernel, and launching it on the replica's threads. */
+#include "ops/cpu/cpu.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* Waking a thread costs about as much as this many elements. */
+enum { MIN_ELEMENTS_PER_PART = 1 << 14 };
+
+const lk_value_info *lk_operand_info(const lk_cpu_request *request, int operand) {
+  const lk_node *node = request->node;
+  bool is_input = operand < node->input_count;
+  return lk_info(request->graph,
+                 is_input ? node->inputs[operand] : node->outputs[operand - node->input_count]);
+}
+
+void lk_cpu_split(const lk_cpu_request *request, lk_cpu_kernel *kernel, size_t elements,
+                  size_t part_bytes) {
+  size_t parts = LK_MIN(elements / MIN_ELEMENTS_PER_PART, (size_t)request->target->device.threads);
+  kernel->parts = (int)LK_MAX(parts, 1);
+  kernel->part_bytes = lk_round_up(part_bytes, LK_ALIGNMENT);
+  kernel->base.workspace_bytes = kernel->part_bytes * (size_t)kernel->parts;
+}
+
+void lk_start_from_addend(const void *addend, void *out, size_t bytes) {
+  if (addend && addend != out) memcpy(out, addend, bytes);
+}
+
+static lk_status run_parts(const lk_cpu_call *whole) {
+  const lk_cpu_kernel *kernel = whole->kernel;
+  if (kernel->parts == 1) return kernel->run(whole);
+  lk_status status = LK_OK;
+  char message[LK_MESSAGE_BYTES];
+#pragma omp parallel for num_threads(kernel->parts) schedule(static, 1)
+  for (int part = 0; part < kernel->parts; part++) {
+    lk_cpu_call call = *whole;
+    call.part = part;
+    lk_status own = kernel->run(&call);
+    if (own == LK_OK) continue;
+#pragma omp critical(lk_part_failure)
+    {
+      status = own;
+      snprintf(message, sizeof message, "%s", lk_error_message());
+    }
+  }
+  return status == LK_OK ? LK_OK : lk_fail(status, "%s", message);
+}
+
+static lk_status launch(lk_kernel *base, lk_lane lane, void *const *operands, void *workspace) {
+  const lk_cpu_kernel *kernel = (const lk_cpu_kernel *)base;
+  lk_cpu_call call = {kernel, operands, workspace, 0};
+  if (kernel->begin) LK_TRY(kernel->begin(&call));
+  if (kernel->run) LK_TRY(run_parts(&call));
+  if (kernel->finish) kernel->finish(&call);
+  return LK_OK;
+}
+
+static void discard(lk_kernel *base) {
+  lk_cpu_kernel *kernel = (lk_cpu_kernel *)base;
+  if (kernel->release) kernel->release(kernel);
+  free(kernel);
+}
+
+static const lk_cpu_entry *search(const lk_cpu_entry *const *files, const lk_op_def *op) {
+  const lk_op_def *key = op->traits & LK_POINTWISE ? NULL : op;
+  for (; *files; files++)
+    for (const lk_cpu_entry *entry = *files; entry->prepare; entry++)
+      if (entry->op == key) return entry;
+  return NULL;
+}
+
+static bool operands_suit(const lk_cpu_request *request, const lk_cpu_entry *entry) {
+  const lk_node *node = request->node;
+  for (int i = 0; i < node->input_count + node->output_count; i++) {
+    const lk_type *type = &lk_operand_info(request, i)->type;
+    bool is_input = i < node->input_count;
+    bool needs_fp32 = is_input ? lk_mask_has(node->op->full_inputs, i)
+                               : lk_mask_has(node->op->full_outputs, i - node->input_count);
+    if (type->dtype == LK_F16 || (type->dtype == LK_BF16 && needs_fp32)) return false;
+    if (type->dtype == LK_F64 && !lk_mask_has(entry->f64_operands, i)) return false;
+    if (is_input && lk_elements(&type->shape) == 0 && !(node->op->traits & LK_COLLECTIVE))
+      return false;
+  }
+  return true;
+}
+
+static lk_status prepare_entry(const lk_cpu_request *request, const lk_cpu_entry *entry,
+                               lk_kernel **out) {
+  const lk_node *node = request->node;
+  lk_cpu_kernel *kernel = lk_calloc(1, entry->size);
+  LK_ALLOCATED(kernel);
+  *kernel = (lk_cpu_kernel){
+      .base = {.launch = launch, .discard = discard}, .parts = 1, .attrs = node->attrs};
+  kernel->attrs.data = NULL;
+  for (int i = 0; i < LK_MIN(node->input_count + node->output_count, LK_MAX_OPERANDS); i++)
+    kernel->is_bf16[i] = lk_operand_info(request, i)->type.dtype == LK_BF16;
+  lk_status status = entry->prepare(request, kernel);
+  if (status != LK_OK) {
+    discard(&kernel->base);
+    return status;
+  }
+  *out = &kernel->base;
+  return LK_OK;
+}
+
+static lk_status prepare(lk_target *target, const lk_graph *graph, const lk_node *node,
+                         lk_kernel **out) {
+  static const lk_cpu_entry *const portable[] = {lk_gemm_entries, lk_conv_entries,
+                                                 lk_exchange_entries, lk_lookup_entries, NULL};
+  *out = NULL;
+  lk_cpu_request request = {target, graph, node};
+  const lk_cpu_entry *entry = search(portable, node->op);
+  if (!entry) entry = search(lk_best_vector_build(), node->op);
+  lk_status status = entry && operands_suit(&request, entry) ? prepare_entry(&request, entry, out)
+                                                             : lk_no_kernel();
+  if (status != LK_UNSUPPORTED || !node->op->reference) return status;
+  return prepare_entry(&request, &lk_fallback_entry, out);
+}
+
+lk_target lk_cpu_target(int threads, lk_comm *comm) {
+  return (lk_target){lk_cpu_device(threads), comm, prepare};
+}

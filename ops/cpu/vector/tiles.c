@@ -1,0 +1,140 @@
+#include "ops/cpu/vector/tiles.h"
+
+#include <stdalign.h>
+
+enum { TILE = 512, REGISTERS = LK_CHAIN_INPUTS + LK_CHAIN_STEPS };
+
+/* Rows of contiguous floats: a tensor's own memory where it can be, and else a buffer. */
+typedef struct tile {
+  lk_floats floats;
+  int64_t row_stride;
+} tile;
+
+typedef struct extent {
+  size_t rows, columns;
+} extent;
+
+typedef void formula_loop(tile out, const tile *in, extent size);
+
+#define LOOP(name, expression)                                                                     \
+  static void loop_##name(tile out, const tile *in, extent size) {                                 \
+    for (int64_t row = 0; row < (int64_t)size.rows; row++) {                                       \
+      lk_floats first = lk_skip(in[0].floats, row * in[0].row_stride);                             \
+      lk_floats second = lk_skip(in[1].floats, row * in[1].row_stride);                            \
+      lk_floats third = lk_skip(in[2].floats, row * in[2].row_stride);                             \
+      lk_floats result = lk_skip(out.floats, row * out.row_stride);                                \
+      LK_EACH_VECTOR(size.columns, {                                                               \
+        lk_real a = lk_load(first, i, n);                                                          \
+        __attribute__((unused)) lk_real b = lk_load(second, i, n);                                 \
+        __attribute__((unused)) lk_real c = lk_load(third, i, n);                                  \
+        lk_store(result, i, n, expression);                                                        \
+      });                                                                                          \
+    }                                                                                              \
+  }
+LK_FORMULAS(LOOP)
+
+#define LOOP_ADDRESS(name, expression) loop_##name,
+static formula_loop *const loops[] = {LK_FORMULAS(LOOP_ADDRESS)};
+
+static bool is_direct(lk_dtype dtype, const struct lk_walk_tensor *tensor) {
+  return lk_is_float(dtype) && tensor->column_stride == 1;
+}
+
+static float load_element(const char *data, lk_dtype dtype, int64_t index) {
+  if (lk_is_float(dtype)) return lk_load_one((lk_floats){(char *)data, dtype == LK_BF16}, index);
+  return (float)((const uint8_t *)data)[index];
+}
+
+static tile load_tile(char *data, lk_dtype dtype, const struct lk_walk_tensor *tensor, extent size,
+                      float *buffer) {
+  if (is_direct(dtype, tensor)) return (tile){{data, dtype == LK_BF16}, tensor->row_stride};
+  size_t rows = tensor->row_stride ? size.rows : 1;
+  for (size_t row = 0; row < rows; row++) {
+    float *to = buffer + row * size.columns;
+    int64_t start = (int64_t)row * tensor->row_stride;
+    if (tensor->column_stride == 0) {
+      lk_real same = lk_splat(load_element(data, dtype, start));
+      LK_EACH_VECTOR(size.columns, lk_store(lk_fp32(to), i, n, same));
+      continue;
+    }
+    for (size_t i = 0; i < size.columns; i++)
+      to[i] = load_element(data, dtype, start + (int64_t)i * tensor->column_stride);
+  }
+  return (tile){lk_fp32(buffer), tensor->row_stride ? (int64_t)size.columns : 0};
+}
+
+static void store_tile(char *data, lk_dtype dtype, const struct lk_walk_tensor *tensor, extent size,
+                       const float *buffer) {
+  for (size_t row = 0; row < size.rows; row++) {
+    for (size_t i = 0; i < size.columns; i++) {
+      int64_t place = (int64_t)row * tensor->row_stride + (int64_t)i * tensor->column_stride;
+      float value = buffer[row * size.columns + i];
+      if (dtype == LK_BOOL) {
+        data[place] = (char)(value != 0);
+      } else {
+        lk_store(lk_skip((lk_floats){data, dtype == LK_BF16}, place), 0, 1, lk_splat(value));
+      }
+    }
+  }
+}
+
+static void run_tile(const lk_tiling *tiling, char *const *corners, extent size) {
+  alignas(LK_ALIGNMENT) float buffers[REGISTERS][TILE];
+  tile registers[REGISTERS];
+  const struct lk_walk_tensor *tensors = tiling->walk.tensors;
+  for (int k = 1; k < tiling->tensor_count; k++)
+    registers[k - 1] = load_tile(corners[k], tiling->dtypes[k], &tensors[k], size, buffers[k - 1]);
+
+  int last = tiling->chain.step_count - 1;
+  bool direct = is_direct(tiling->dtypes[0], &tensors[0]);
+  for (int s = 0; s <= last; s++) {
+    const struct lk_chain_step *step = &tiling->chain.steps[s];
+    tile *result = &registers[LK_CHAIN_INPUTS + s];
+    *result = (tile){lk_fp32(buffers[LK_CHAIN_INPUTS + s]), (int64_t)size.columns};
+    if (s == last && direct)
+      *result = (tile){{corners[0], tiling->dtypes[0] == LK_BF16}, tensors[0].row_stride};
+    tile in[] = {registers[step->operands[0]], registers[step->operands[1]],
+                 registers[step->operands[2]]};
+    loops[step->formula](*result, in, size);
+  }
+  if (!direct)
+    store_tile(corners[0], tiling->dtypes[0], &tensors[0], size, buffers[LK_CHAIN_INPUTS + last]);
+}
+
+lk_tiling lk_tiling_of(const lk_chain *chain, const lk_shape *shape, int count,
+                       const lk_dtype *dtypes, const lk_view *views) {
+  enum { UNBUFFERED_TILE = 16 * TILE };
+  lk_tiling tiling = {
+      .chain = *chain, .walk = lk_walk_of(shape, count, views), .tensor_count = count};
+  bool needs_buffers = chain->step_count > 1;
+  for (int k = 0; k < count; k++) {
+    tiling.dtypes[k] = dtypes[k];
+    needs_buffers |= !is_direct(dtypes[k], &tiling.walk.tensors[k]);
+  }
+  size_t room = needs_buffers ? TILE : UNBUFFERED_TILE;
+  tiling.tile_columns = LK_MAX(LK_MIN(tiling.walk.columns, room), 1);
+  tiling.tile_rows = room / tiling.tile_columns;
+  return tiling;
+}
+
+void lk_run_tiles(const lk_tiling *tiling, const lk_cpu_call *call, void *const *tensors) {
+  const lk_walk *walk = &tiling->walk;
+  size_t across = lk_ceil_div(walk->columns, tiling->tile_columns);
+  size_t down = lk_ceil_div(walk->rows, tiling->tile_rows);
+  lk_range tiles = lk_part_of(call, lk_elements(&walk->outer) * down * across);
+  for (size_t number = tiles.begin; number < tiles.end; number++) {
+    size_t column = number % across * tiling->tile_columns;
+    size_t row = number / across % down * tiling->tile_rows;
+    size_t block = number / across / down;
+    char *corners[LK_WALK_TENSORS] = {NULL};
+    for (int k = 0; k < tiling->tensor_count; k++) {
+      const struct lk_walk_tensor *tensor = &walk->tensors[k];
+      int64_t place = lk_view_locate(&walk->outer, &tensor->outer, block) +
+                      (int64_t)row * tensor->row_stride + (int64_t)column * tensor->column_stride;
+      corners[k] = (char *)tensors[k] + place * (int64_t)lk_dtype_size(tiling->dtypes[k]);
+    }
+    extent size = {LK_MIN(tiling->tile_rows, walk->rows - row),
+                   LK_MIN(tiling->tile_columns, walk->columns - column)};
+    run_tile(tiling, corners, size);
+  }
+}

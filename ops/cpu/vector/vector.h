@@ -1,0 +1,252 @@
+/* Vectors of floats, as wide as the instruction set that this folder is being compiled for.
+ * LK_BUILD names that set, and keeps the builds' symbols apart. */
+#ifndef LK_OPS_CPU_VECTOR_VECTOR_H
+#define LK_OPS_CPU_VECTOR_VECTOR_H
+
+#include "ops/cpu/cpu.h"
+
+#include <math.h>
+#include <sleef.h>
+#include <string.h>
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+#define LK_GLUE(a, b) a##_##b
+#define LK_JOIN(a, b) LK_GLUE(a, b)
+#define LK_OF_BUILD(name) LK_JOIN(name, LK_BUILD)
+#define LK_INLINE static inline __attribute__((always_inline))
+
+#if defined(__AVX512F__)
+enum { LK_LANES = 16 };
+#define LK_SLEEF(name) Sleef_##name##f16_u10
+#elif defined(__AVX2__)
+enum { LK_LANES = 8 };
+#define LK_SLEEF(name) Sleef_##name##f8_u10
+#else
+enum { LK_LANES = 4 };
+#define LK_SLEEF(name) Sleef_##name##f4_u10
+#endif
+
+typedef float lk_real __attribute__((vector_size(4 * LK_LANES)));
+typedef int32_t lk_mask __attribute__((vector_size(4 * LK_LANES)));
+typedef uint32_t lk_bits __attribute__((vector_size(4 * LK_LANES)));
+typedef uint16_t lk_halves __attribute__((vector_size(2 * LK_LANES)));
+
+LK_INLINE lk_real lk_splat(float value) {
+  return value - (lk_real){0};
+}
+
+LK_INLINE lk_real lk_pick(lk_mask test, lk_real yes, lk_real no) {
+  return (lk_real)((test & (lk_mask)yes) | (~test & (lk_mask)no));
+}
+
+LK_INLINE lk_mask lk_is_nan(lk_real values) {
+  return ((lk_mask)values & 0x7FFFFFFF) > 0x7F800000;
+}
+
+#define LK_REAL(x) lk_splat((float)(x))
+#define LK_PICK(test, yes, no) lk_pick(test, yes, no)
+
+LK_INLINE lk_bits lk_lane_numbers(void) {
+  static const uint32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  lk_bits lanes;
+  memcpy(&lanes, numbers, sizeof lanes);
+  return lanes;
+}
+
+/* Keeps the first `count` lanes, and sets the rest to `filler`. */
+LK_INLINE lk_real lk_first_lanes(lk_real values, size_t count, float filler) {
+  if (count == LK_LANES) return values;
+  return lk_pick((lk_mask)lk_lane_numbers() < (int32_t)count, values, lk_splat(filler));
+}
+
+/* ---- Memory. `count` lanes are touched; the others load as 0. ---- */
+
+/* Floats in memory, stored as fp32 or as bf16. */
+typedef struct lk_floats {
+  char *data;
+  bool is_bf16;
+} lk_floats;
+
+LK_INLINE lk_floats lk_fp32(const float *data) {
+  return (lk_floats){(char *)data, false};
+}
+
+LK_INLINE lk_floats lk_operand(const lk_cpu_call *call, int operand) {
+  return (lk_floats){call->operands[operand], call->kernel->is_bf16[operand]};
+}
+
+/* Floats that are absent stay so. */
+LK_INLINE lk_floats lk_skip(lk_floats floats, int64_t count) {
+  if (floats.data) floats.data += count * (floats.is_bf16 ? 2 : 4);
+  return floats;
+}
+
+LK_INLINE lk_real lk_load(lk_floats from, size_t index, size_t count) {
+  if (from.is_bf16) {
+    lk_halves halves = {0};
+#ifdef __AVX512F__
+    const char *address = from.data + 2 * index;
+    if (count == LK_LANES) memcpy(&halves, address, sizeof halves);
+    if (count != LK_LANES)
+      halves = (lk_halves)_mm256_maskz_loadu_epi16((__mmask16)(LK_BIT(count) - 1), address);
+    return (lk_real)((lk_bits)_mm512_cvtepu16_epi32((__m256i)halves) << 16);
+#else
+    memcpy(&halves, from.data + 2 * index, 2 * count);
+    return (lk_real)(__builtin_convertvector(halves, lk_bits) << 16);
+#endif
+  }
+#ifdef __AVX512F__
+  if (count != LK_LANES)
+    return _mm512_maskz_loadu_ps((__mmask16)(LK_BIT(count) - 1), from.data + 4 * index);
+#endif
+  lk_real values = {0};
+  memcpy(&values, from.data + 4 * index, 4 * count);
+  return values;
+}
+
+LK_INLINE lk_halves lk_round_to_bf16(lk_real values) {
+#ifdef __AVX512BF16__
+  return (lk_halves)_mm512_cvtneps_pbh(values);
+#else
+  lk_bits bits = (lk_bits)values;
+  lk_bits rounded = bits + 0x7FFFU + ((bits >> 16) & 1U);
+  return __builtin_convertvector(
+      (lk_bits)lk_pick(lk_is_nan(values), lk_splat(NAN), (lk_real)rounded) >> 16, lk_halves);
+#endif
+}
+
+LK_INLINE void lk_store(lk_floats to, size_t index, size_t count, lk_real values) {
+#ifdef __AVX512F__
+  if (count != LK_LANES) {
+    __mmask16 lanes = (__mmask16)(LK_BIT(count) - 1);
+    if (to.is_bf16)
+      _mm256_mask_storeu_epi16(to.data + 2 * index, lanes, (__m256i)lk_round_to_bf16(values));
+    if (!to.is_bf16) _mm512_mask_storeu_ps(to.data + 4 * index, lanes, values);
+    return;
+  }
+#endif
+  if (to.is_bf16) {
+    lk_halves halves = lk_round_to_bf16(values);
+    memcpy(to.data + 2 * index, &halves, 2 * count);
+  } else {
+    memcpy(to.data + 4 * index, &values, 4 * count);
+  }
+}
+
+LK_INLINE void lk_accumulate(lk_floats to, size_t index, size_t count, lk_real values) {
+  lk_store(to, index, count, lk_load(to, index, count) + values);
+}
+
+LK_INLINE float lk_load_one(lk_floats from, int64_t index) {
+  uint32_t bits = 0;
+  if (from.is_bf16) {
+    uint16_t half = 0;
+    memcpy(&half, from.data + 2 * index, sizeof half);
+    bits = (uint32_t)half << 16;
+  } else {
+    memcpy(&bits, from.data + 4 * index, sizeof bits);
+  }
+  float value = 0;
+  memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+/* Runs the statements for `length` elements, a vector at a time: `n` lanes from element `i`. They
+ * are compiled twice, so that `n` is a constant in the main loop. */
+#define LK_EACH_VECTOR(length, ...)                                                                \
+  do {                                                                                             \
+    const size_t lk_length = (length);                                                             \
+    size_t i = 0;                                                                                  \
+    for (; i + LK_LANES <= lk_length; i += LK_LANES) {                                             \
+      const size_t n = LK_LANES;                                                                   \
+      __VA_ARGS__;                                                                                 \
+    }                                                                                              \
+    if (i < lk_length) {                                                                           \
+      const size_t n = lk_length % LK_LANES;                                                       \
+      __VA_ARGS__;                                                                                 \
+    }                                                                                              \
+  } while (0)
+
+/* ---- Arithmetic ---- */
+
+/* Gives b if either is NaN. */
+LK_INLINE lk_real lk_larger(lk_real a, lk_real b) {
+#ifdef __AVX512F__
+  return _mm512_max_ps(a, b);
+#else
+  return lk_pick(a > b, a, b);
+#endif
+}
+
+LK_INLINE float lk_lane_sum(lk_real values) {
+#ifdef __AVX512F__
+  return _mm512_reduce_add_ps(values);
+#else
+  float sum = 0;
+  for (int lane = 0; lane < LK_LANES; lane++)
+    sum += values[lane];
+  return sum;
+#endif
+}
+
+LK_INLINE float lk_lane_max(lk_real values) {
+#ifdef __AVX512F__
+  return _mm512_reduce_max_ps(values);
+#else
+  float largest = values[0];
+  for (int lane = 1; lane < LK_LANES; lane++)
+    largest = LK_MAX(largest, values[lane]);
+  return largest;
+#endif
+}
+
+LK_INLINE lk_real lk_real_sqrt(lk_real x) {
+#if defined(__AVX512F__)
+  return _mm512_sqrt_ps(x);
+#elif defined(__AVX2__)
+  return _mm256_sqrt_ps(x);
+#else
+  for (int lane = 0; lane < LK_LANES; lane++)
+    x[lane] = sqrtf(x[lane]);
+  return x;
+#endif
+}
+
+/* Softmax and GELU spend their time here, so it is inline where the others call SLEEF. With
+ * x = k ln 2 + r it is 2^k times a series in r, within 3 ulp. Results below 1e-37 are 0, which
+ * keeps slow denormals out of the products that follow. */
+LK_INLINE lk_real lk_real_exp(lk_real x) {
+  const float rounder = 0x1.8p23F;
+  lk_real bounded = lk_pick(x > 89.0F, lk_splat(89.0F), x);
+  lk_real shifted = bounded * (float)M_LOG2E + rounder;
+  lk_real k = shifted - rounder;
+  lk_real r = bounded - k * 0.693359375F + k * 2.12194440e-4F;
+  lk_real series = r * (1.0F / 720) + 1.0F / 120;
+  series = ((((series * r + 1.0F / 24) * r + 1.0F / 6) * r + 0.5F) * r + 1.0F) * r + 1.0F;
+#ifdef __AVX512F__
+  lk_real result = _mm512_scalef_ps(series, k);
+#else
+  lk_real half_power = (lk_real)(((lk_bits)shifted + 126U) << 23); /* 2^128 is out of range. */
+  lk_real result = series * half_power * 2.0F;
+#endif
+  return lk_pick(x < -85.0F, lk_splat(0), result);
+}
+
+#define lk_real_log LK_SLEEF(log)
+#define lk_real_log1p LK_SLEEF(log1p)
+#define lk_real_pow LK_SLEEF(pow)
+#define lk_real_erf LK_SLEEF(erf)
+#define lk_real_tanh LK_SLEEF(tanh)
+
+#include "ops/formulas.h"
+
+extern lk_cpu_entries LK_OF_BUILD(lk_attention_entries), LK_OF_BUILD(lk_batch_norm_entries),
+    LK_OF_BUILD(lk_dropout_entries), LK_OF_BUILD(lk_layer_norm_entries),
+    LK_OF_BUILD(lk_pointwise_entries), LK_OF_BUILD(lk_pool_entries),
+    LK_OF_BUILD(lk_scatter_entries), LK_OF_BUILD(lk_softmax_entries), LK_OF_BUILD(lk_sum_entries),
+    LK_OF_BUILD(lk_update_entries);
+
+#endif

@@ -1,0 +1,37 @@
+#include "ops/cpu/walk.h"
+
+static bool steps_evenly(int count, const lk_view *merged, int last, const lk_view *views, int axis,
+                         int64_t dim) {
+  for (int k = 0; k < count; k++)
+    if (merged[k].strides[last] != views[k].strides[axis] * dim) return false;
+  return true;
+}
+
+lk_walk lk_walk_of(const lk_shape *shape, int count, const lk_view *views) {
+  int order[LK_MAX_RANK];
+  lk_view_order(shape, &views[0], order);
+  lk_shape dims = {0};
+  lk_view merged[LK_WALK_TENSORS] = {0};
+  for (int place = 0; place < shape->rank; place++) {
+    int axis = order[place];
+    int64_t dim = shape->dims[axis];
+    if (dim == 1) continue;
+    if (dims.rank == 0 || !steps_evenly(count, merged, dims.rank - 1, views, axis, dim))
+      dims.dims[dims.rank++] = 1;
+    dims.dims[dims.rank - 1] *= dim;
+    for (int k = 0; k < count; k++)
+      merged[k].strides[dims.rank - 1] = views[k].strides[axis];
+  }
+
+  int rank = dims.rank;
+  lk_walk walk = {.outer = dims,
+                  .rows = rank > 1 ? (size_t)dims.dims[rank - 2] : 1,
+                  .columns = rank > 0 ? (size_t)dims.dims[rank - 1] : 1};
+  walk.outer.rank = LK_MAX(rank - 2, 0);
+  for (int k = 0; k < count; k++) {
+    merged[k].offset = views[k].offset;
+    walk.tensors[k] = (struct lk_walk_tensor){merged[k], rank > 1 ? merged[k].strides[rank - 2] : 0,
+                                              rank > 0 ? merged[k].strides[rank - 1] : 1};
+  }
+  return walk;
+}

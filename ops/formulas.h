@@ -1,0 +1,74 @@
+/* The arithmetic that all backends share, over a number type that the includer defines first:
+ *
+ *   lk_real                 a double, a float, or a vector of floats
+ *   LK_REAL(x)              a scalar as an lk_real
+ *   LK_PICK(test, yes, no)  a choice, where `test` compares lk_reals
+ *   LK_INLINE               what to put before each function
+ *   lk_real_exp, lk_real_log, lk_real_log1p, lk_real_sqrt, lk_real_pow, lk_real_erf, lk_real_tanh
+ */
+#ifndef LK_OPS_FORMULAS_H
+#define LK_OPS_FORMULAS_H
+
+#include "ops/update.h"
+
+/* Written so that NaN passes through. */
+LK_INLINE lk_real lk_real_relu(lk_real x) {
+  return LK_PICK(x < LK_REAL(0), LK_REAL(0), x);
+}
+
+LK_INLINE lk_real lk_real_relu_grad(lk_real y, lk_real dy) {
+  return LK_PICK(y <= LK_REAL(0), LK_REAL(0), dy);
+}
+
+LK_INLINE lk_real lk_real_sigmoid(lk_real x) {
+  return LK_REAL(1) / (LK_REAL(1) + lk_real_exp(-x));
+}
+
+/* log(1 + exp(x)), without overflow. */
+LK_INLINE lk_real lk_real_softplus(lk_real x) {
+  return lk_real_relu(x) + lk_real_log1p(lk_real_exp(LK_PICK(x < LK_REAL(0), x, -x)));
+}
+
+LK_INLINE lk_real lk_real_normal_cdf(lk_real x) {
+  return LK_REAL(0.5) + LK_REAL(0.5) * lk_real_erf(x * LK_REAL(0.7071067811865476));
+}
+
+LK_INLINE lk_real lk_real_gelu_slope(lk_real x) {
+  lk_real density = LK_REAL(0.3989422804014327) * lk_real_exp(LK_REAL(-0.5) * x * x);
+  return lk_real_normal_cdf(x) + x * density;
+}
+
+/* (1 + tanh(u)) / 2 is sigmoid(2u), where u = sqrt(2 / pi) * (x + 0.044715 x^3). */
+#define LK_GELU_LINEAR 1.5957691216057308
+#define LK_GELU_CUBIC (LK_GELU_LINEAR * 0.044715)
+
+LK_INLINE lk_real lk_real_gelu_gate(lk_real x) {
+  return lk_real_sigmoid(x * (LK_REAL(LK_GELU_LINEAR) + LK_REAL(LK_GELU_CUBIC) * x * x));
+}
+
+LK_INLINE lk_real lk_real_gelu_tanh_slope(lk_real x) {
+  lk_real gate = lk_real_gelu_gate(x);
+  lk_real inner_slope = LK_REAL(LK_GELU_LINEAR) + LK_REAL(3 * LK_GELU_CUBIC) * x * x;
+  return gate + x * gate * (LK_REAL(1) - gate) * inner_slope;
+}
+
+#define LK_TERM(name) LK_REAL(terms->name)
+
+LK_INLINE lk_real lk_real_sgd(const lk_update_terms *terms, lk_real weight, lk_real gradient,
+                              lk_real *velocity) {
+  gradient = gradient * LK_TERM(clip) + weight * LK_TERM(coupled_decay);
+  *velocity = *velocity * LK_TERM(beta1) + gradient;
+  lk_real direction = gradient * LK_TERM(gradient_share) + *velocity * LK_TERM(velocity_share);
+  return weight - LK_TERM(rate) * direction;
+}
+
+LK_INLINE lk_real lk_real_adam(const lk_update_terms *terms, lk_real weight, lk_real gradient,
+                               lk_real *mean, lk_real *square) {
+  gradient = gradient * LK_TERM(clip) + weight * LK_TERM(coupled_decay);
+  *mean = *mean * LK_TERM(beta1) + gradient * LK_TERM(rest1);
+  *square = *square * LK_TERM(beta2) + gradient * gradient * LK_TERM(rest2);
+  lk_real spread = lk_real_sqrt(*square) * LK_TERM(root_correction) + LK_TERM(epsilon);
+  return weight * LK_TERM(kept_share) - LK_TERM(rate) * *mean / spread;
+}
+
+#endif

@@ -1,0 +1,82 @@
+/* The op table, and the builders that only the library itself uses. The public ones are in
+ * <lockstep/graph.h>. Each op's contract stands at its definition. */
+#ifndef LK_OPS_OPS_H
+#define LK_OPS_OPS_H
+
+#include "ops/semantics.h"
+#include "runtime/graph.h"
+
+// clang-format off
+#define LK_OPS(X) \
+  /* pointwise.c */ \
+  X(add) X(sub) X(mul) X(div) X(mod) X(pow) X(equal) X(less) X(where) X(cast) X(copy) X(neg) \
+  X(sqrt) X(exp) X(log) X(erf) X(tanh) X(sigmoid) X(relu) X(gelu) X(gelu_tanh) \
+  X(binary_cross_entropy) X(relu_grad) X(gelu_grad) X(gelu_tanh_grad) X(chain) \
+  /* views.c, indexing.c, reduce.c */ \
+  X(reshape) X(transpose) X(slice) X(expand) \
+  X(concat) X(unslice) X(gather) X(scatter_add) X(reduce) X(sum) \
+  /* matmul.c, conv.c, pool.c */ \
+  X(matmul) X(gemm) X(conv) X(conv_input_grad) X(conv_filter_grad) \
+  X(max_pool) X(max_pool_grad) X(average_pool) X(average_pool_grad) \
+  /* batch_norm.c, layer_norm.c */ \
+  X(batch_norm) X(channel_moments) X(batch_statistics) X(normalize) X(normalize_sums) \
+  X(normalize_grad) X(layer_norm) X(layer_norm_grad) \
+  /* softmax.c, attention.c, dropout.c, losses.c */ \
+  X(softmax) X(row_softmax) X(row_softmax_grad) X(attention) X(attention_grad) \
+  X(dropout) X(random_drop) X(cross_entropy) X(cross_entropy_grad) X(is_top_class) \
+  /* optimizers.c, exchange.c */ \
+  X(sum_squares) X(update) \
+  X(state) X(store) X(all_reduce) X(reduce_scatter) X(all_gather) X(barrier)
+// clang-format on
+
+#define LK_DECLARE_OP(name) extern const lk_op_def lk_op_##name;
+LK_OPS(LK_DECLARE_OP)
+#undef LK_DECLARE_OP
+
+/* The op with this name, or NULL. */
+const lk_op_def *lk_find_op(const char *name);
+
+/* ---- For the ops' own checks ---- */
+
+lk_status lk_require_float(const lk_type *type, const char *what);
+lk_status lk_require_rank(const lk_type *type, int rank, const char *what);
+/* Passes an optional input that is absent. Dims that are unknown agree with any. */
+lk_status lk_require_type(const lk_type *type, lk_dtype dtype, lk_shape shape, const char *what);
+
+/* `sample_axis` for ops that broadcast, and for those that treat each last-axis row by itself. */
+int lk_aligned_sample_axis(const lk_graph *g, const lk_node *node, int input, int axis);
+int lk_rows_sample_axis(const lk_graph *g, const lk_node *node, int input, int axis);
+
+/* Adds the bias and addend that the node has to `sum`, and stores the result
+ * as element `index` of `out`. For reference kernels. */
+void lk_finish_element(const lk_node *node, const lk_tensor *in, const lk_tensor *out, size_t index,
+                       double sum);
+/* Checks that bias and addend against the output's type. */
+lk_status lk_check_epilogue(const lk_node *node, const lk_type *in, const lk_type *out);
+
+/* ---- Builders. These need known shapes. ---- */
+
+/* A scalar of x's dtype, x times it, and zeros shaped like x. */
+lk_value lk_number(lk_graph *g, lk_value like, double value);
+lk_value lk_scale(lk_graph *g, lk_value x, double factor);
+lk_value lk_zeros_like(lk_graph *g, lk_value x);
+
+/* scale * the sum over the axes in the bit mask `axes`, which stay as dims of 1. */
+lk_value lk_sum_axes(lk_graph *g, lk_value x, unsigned axes, double scale);
+/* Undoes a broadcast from `shape`, by summing. */
+lk_value lk_sum_to(lk_graph *g, lk_value x, lk_shape shape);
+/* Takes axis `from` out and puts it back so that it is axis `to`. */
+lk_value lk_move_axis(lk_graph *g, lk_value x, int from, int to);
+/* Reshapes to a matrix whose columns are the axes from `axis` on. */
+lk_value lk_flatten(lk_graph *g, lk_value x, int axis);
+/* Reshapes a vector so that it broadcasts along axis 1 of a tensor of rank `rank`. */
+lk_value lk_per_channel(lk_graph *g, lk_value vector, int rank);
+lk_value lk_gemm(lk_graph *g, lk_value a, bool transpose_a, lk_value b, bool transpose_b);
+/* A bool matrix that is true where column - row is at most `diagonal`. */
+lk_value lk_lower_triangle(lk_graph *g, int64_t rows, int64_t columns, int64_t diagonal);
+
+/* The name of the int64[2] input that random ops read: this step's key, and the place of the
+ * replica's first sample in the global batch. */
+#define LK_RANDOM_INPUT "lockstep.random"
+
+#endif

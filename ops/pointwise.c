@@ -1,0 +1,375 @@
+/* Ops that compute each element from the same element of their broadcast operands. */
+#include "ops/chain.h"
+#include "ops/formulas_double.h"
+#include "ops/ops.h"
+
+/* ---- Checks ---- */
+
+static lk_status broadcast_inputs(const lk_node *node, const lk_type *in, lk_shape *out) {
+  *out = (lk_shape){0};
+  for (int i = 0; i < node->input_count; i++)
+    LK_TRY(lk_broadcast(out, &in[i].shape, out));
+  return LK_OK;
+}
+
+/* The operands from `first` on share the output's dtype. */
+static lk_status infer_from(int first, const lk_node *node, const lk_type *in, lk_type *out) {
+  out->dtype = in[first].dtype;
+  for (int i = first + 1; i < node->input_count; i++)
+    LK_REQUIRE(in[i].dtype == out->dtype, "the operands are %s and %s: cast one of them",
+               lk_dtype_name(out->dtype), lk_dtype_name(in[i].dtype));
+  return broadcast_inputs(node, in, &out->shape);
+}
+
+static lk_status any_infer(lk_node *node, const lk_type *in, lk_type *out) {
+  return infer_from(0, node, in, out);
+}
+
+static lk_status number_infer(lk_node *node, const lk_type *in, lk_type *out) {
+  LK_REQUIRE(in[0].dtype != LK_BOOL, "the operands must be numbers, not bool");
+  return infer_from(0, node, in, out);
+}
+
+static lk_status float_infer(lk_node *node, const lk_type *in, lk_type *out) {
+  LK_TRY(lk_require_float(&in[0], "the operand"));
+  return infer_from(0, node, in, out);
+}
+
+static lk_status integer_infer(lk_node *node, const lk_type *in, lk_type *out) {
+  LK_REQUIRE(!lk_is_float(in[0].dtype), "the operands must be integers, not %s",
+             lk_dtype_name(in[0].dtype));
+  return number_infer(node, in, out);
+}
+
+static lk_status compare_infer(lk_node *node, const lk_type *in, lk_type *out) {
+  LK_TRY(infer_from(0, node, in, out));
+  out->dtype = LK_BOOL;
+  return LK_OK;
+}
+
+static lk_status where_infer(lk_node *node, const lk_type *in, lk_type *out) {
+  LK_REQUIRE(in[0].dtype == LK_BOOL, "the condition must be bool, not %s",
+             lk_dtype_name(in[0].dtype));
+  return infer_from(1, node, in, out);
+}
+
+/* For a cast and a chain, whose dtype is attrs.dtype. */
+static lk_status typed_infer(lk_node *node, const lk_type *in, lk_type *out) {
+  out->dtype = node->attrs.dtype;
+  LK_REQUIRE(out->dtype > LK_NO_DTYPE && out->dtype <= LK_BOOL, "%d is not a dtype",
+             (int)out->dtype);
+  return broadcast_inputs(node, in, &out->shape);
+}
+
+/* ---- Chains ---- */
+
+lk_chain lk_chain_of(const lk_node *node) {
+  if (node->op == &lk_op_chain) return *(const lk_chain *)node->attrs.data;
+  lk_chain chain = {.step_count = 1};
+  bool to_bool = node->op == &lk_op_cast && node->attrs.dtype == LK_BOOL;
+  chain.steps[0].formula = to_bool ? LK_FORMULA_NONZERO : (lk_formula)node->op->formula;
+  for (int i = 0; i < node->input_count; i++)
+    chain.steps[0].operands[i] = i;
+  return chain;
+}
+
+static bool fits_register(lk_dtype dtype) {
+  return dtype == LK_F32 || dtype == LK_BF16 || dtype == LK_BOOL;
+}
+
+bool lk_can_chain(const lk_graph *g, const lk_node *node) {
+  if (!(node->op->traits & LK_POINTWISE)) return false;
+  for (int i = 0; i < node->input_count; i++) {
+    lk_dtype dtype = lk_dtype_of(g, node->inputs[i]);
+    if (!fits_register(dtype) && dtype != LK_U8) return false;
+  }
+  return fits_register(lk_dtype_of(g, node->outputs[0]));
+}
+
+/* ---- The reference kernel ---- */
+
+static double apply_to_reals(lk_formula formula, double a, double b, double c) {
+  switch (formula) {
+#define CASE(name, expression)                                                                     \
+  case LK_FORMULA_##name:                                                                          \
+    return expression;
+    LK_FORMULAS(CASE)
+#undef CASE
+  default:
+    return NAN;
+  }
+}
+
+static lk_status divide_integers(lk_formula formula, int64_t a, int64_t b, int64_t *out) {
+  LK_REQUIRE(b != 0, "an integer is divided by zero");
+  bool quotient = formula == LK_FORMULA_DIV;
+  if (b == -1) { /* INT64_MIN / -1 traps. */
+    *out = quotient ? (int64_t)(0 - (uint64_t)a) : 0;
+  } else if (quotient) {
+    *out = a / b;
+  } else {
+    *out = a % b != 0 && (a % b < 0) != (b < 0) ? a % b + b : a % b;
+  }
+  return LK_OK;
+}
+
+/* Integers wrap on overflow. */
+static lk_status apply_to_integers(lk_formula formula, const int64_t *operands, int64_t *out) {
+  uint64_t a = (uint64_t)operands[0];
+  uint64_t b = (uint64_t)operands[1];
+  switch (formula) {
+  case LK_FORMULA_DIV:
+  case LK_FORMULA_INTEGER_MOD:
+    return divide_integers(formula, operands[0], operands[1], out);
+  case LK_FORMULA_ADD:
+    *out = (int64_t)(a + b);
+    break;
+  case LK_FORMULA_SUB:
+    *out = (int64_t)(a - b);
+    break;
+  case LK_FORMULA_MUL:
+    *out = (int64_t)(a * b);
+    break;
+  case LK_FORMULA_NEG:
+    *out = (int64_t)(0 - a);
+    break;
+  case LK_FORMULA_EQUAL:
+    *out = a == b;
+    break;
+  case LK_FORMULA_LESS:
+    *out = operands[0] < operands[1];
+    break;
+  case LK_FORMULA_WHERE:
+    *out = a ? operands[1] : operands[2];
+    break;
+  default: /* A copy or a cast, which the store completes. */
+    *out = operands[0];
+  }
+  return LK_OK;
+}
+
+typedef struct operand {
+  const lk_tensor *tensor;
+  lk_view view;
+  size_t size;
+} operand;
+
+static size_t place_in(const operand *from, const lk_tensor *out, size_t size, size_t index) {
+  if (from->size == size) return index;
+  return from->size == 1 ? 0 : (size_t)lk_view_locate(&out->type.shape, &from->view, index);
+}
+
+static lk_status integer_reference(lk_formula formula, int count, const operand *from,
+                                   const lk_tensor *out) {
+  size_t size = lk_size(out);
+  for (size_t i = 0; i < size; i++) {
+    int64_t operands[LK_CHAIN_INPUTS] = {0};
+    int64_t result = 0;
+    for (int k = 0; k < count; k++)
+      operands[k] = lk_get_integer(from[k].tensor, place_in(&from[k], out, size, i));
+    LK_TRY(apply_to_integers(formula, operands, &result));
+    lk_store_integer(out->data, out->type.dtype, i, result);
+  }
+  return LK_OK;
+}
+
+static void real_reference(const lk_chain *chain, int count, const operand *from,
+                           const lk_tensor *out) {
+  size_t size = lk_size(out);
+  double registers[LK_CHAIN_INPUTS + LK_CHAIN_STEPS] = {0};
+  double *results = registers + LK_CHAIN_INPUTS;
+  for (size_t i = 0; i < size; i++) {
+    for (int k = 0; k < count; k++)
+      registers[k] = lk_get(from[k].tensor, place_in(&from[k], out, size, i));
+    for (int s = 0; s < chain->step_count; s++) {
+      const int *at = chain->steps[s].operands;
+      results[s] = apply_to_reals(chain->steps[s].formula, registers[at[0]], registers[at[1]],
+                                  registers[at[2]]);
+    }
+    lk_set(out, i, results[chain->step_count - 1]);
+  }
+}
+
+static lk_status pointwise_reference(const lk_node *node, const lk_tensor *in,
+                                     const lk_tensor *out) {
+  operand from[LK_CHAIN_INPUTS];
+  bool has_floats = node->op == &lk_op_chain;
+  for (int k = 0; k < node->input_count; k++) {
+    const lk_shape *shape = &in[k].type.shape;
+    lk_view dense = lk_dense_view(shape, NULL);
+    from[k] =
+        (operand){&in[k], lk_broadcast_view(shape, &dense, &out->type.shape), lk_size(&in[k])};
+    has_floats |= lk_is_float(in[k].type.dtype);
+  }
+  lk_chain chain = lk_chain_of(node);
+  if (!has_floats) return integer_reference(chain.steps[0].formula, node->input_count, from, out);
+  real_reference(&chain, node->input_count, from, out);
+  return LK_OK;
+}
+
+/* ---- Gradients. ---- */
+
+#define GRADIENT(name)                                                                             \
+  static void name##_grad(lk_graph *g, const lk_node *node, lk_value dy, lk_value *dx)
+
+GRADIENT(add) {
+  dx[0] = dy;
+  dx[1] = dy;
+}
+
+GRADIENT(sub) {
+  dx[0] = dy;
+  dx[1] = lk_neg(g, dy);
+}
+
+GRADIENT(mul) {
+  dx[0] = lk_mul(g, dy, node->inputs[1]);
+  dx[1] = lk_mul(g, dy, node->inputs[0]);
+}
+
+GRADIENT(div) {
+  dx[0] = lk_div(g, dy, node->inputs[1]);
+  dx[1] = lk_neg(g, lk_mul(g, dx[0], node->outputs[0]));
+}
+
+/* 0^0 has no slope in its base, and 0^b none in its exponent. */
+GRADIENT(pow) {
+  lk_value base = node->inputs[0];
+  lk_value exponent = node->inputs[1];
+  lk_value zero = lk_number(g, base, 0);
+  lk_value one = lk_number(g, base, 1);
+  lk_value lowered = lk_sub(g, exponent, one);
+  lowered = lk_where(g, lk_equal(g, exponent, zero), zero, lowered);
+  dx[0] = lk_mul(g, dy, lk_mul(g, exponent, lk_pow(g, base, lowered)));
+  lk_value logarithm = lk_log(g, lk_where(g, lk_equal(g, base, zero), one, base));
+  dx[1] = lk_mul(g, dy, lk_mul(g, node->outputs[0], logarithm));
+}
+
+GRADIENT(where) {
+  lk_value zero = lk_number(g, dy, 0);
+  dx[1] = lk_where(g, node->inputs[0], dy, zero);
+  dx[2] = lk_where(g, node->inputs[0], zero, dy);
+}
+
+GRADIENT(cast) {
+  dx[0] = lk_cast(g, dy, lk_dtype_of(g, node->inputs[0]));
+}
+
+GRADIENT(neg) {
+  dx[0] = lk_neg(g, dy);
+}
+
+GRADIENT(sqrt) {
+  dx[0] = lk_div(g, lk_scale(g, dy, 0.5), node->outputs[0]);
+}
+
+GRADIENT(exp) {
+  dx[0] = lk_mul(g, dy, node->outputs[0]);
+}
+
+GRADIENT(log) {
+  dx[0] = lk_div(g, dy, node->inputs[0]);
+}
+
+GRADIENT(erf) {
+  lk_value bell = lk_exp(g, lk_neg(g, lk_mul(g, node->inputs[0], node->inputs[0])));
+  dx[0] = lk_mul(g, dy, lk_scale(g, bell, M_2_SQRTPI));
+}
+
+GRADIENT(tanh) {
+  lk_value square = lk_mul(g, node->outputs[0], node->outputs[0]);
+  dx[0] = lk_mul(g, dy, lk_sub(g, lk_number(g, dy, 1), square));
+}
+
+GRADIENT(sigmoid) {
+  lk_value rest = lk_sub(g, lk_number(g, dy, 1), node->outputs[0]);
+  dx[0] = lk_mul(g, dy, lk_mul(g, node->outputs[0], rest));
+}
+
+/* Reads the output, so that the input need not be kept. */
+GRADIENT(relu) {
+  dx[0] = lk_emit(g, &lk_op_relu_grad, NULL, LK_INPUTS(node->outputs[0], dy));
+}
+
+GRADIENT(gelu) {
+  dx[0] = lk_emit(g, &lk_op_gelu_grad, NULL, LK_INPUTS(node->inputs[0], dy));
+}
+
+GRADIENT(gelu_tanh) {
+  dx[0] = lk_emit(g, &lk_op_gelu_tanh_grad, NULL, LK_INPUTS(node->inputs[0], dy));
+}
+
+GRADIENT(binary_cross_entropy) {
+  dx[0] = lk_mul(g, dy, lk_sub(g, lk_sigmoid(g, node->inputs[0]), node->inputs[1]));
+  dx[1] = lk_neg(g, lk_mul(g, dy, node->inputs[0]));
+}
+
+/* ---- Definitions and builders ---- */
+
+#define POINTWISE(op, arity, formula_name, check, gradient)                                        \
+  const lk_op_def lk_op_##op = {.name = #op,                                                       \
+                                .input_count = (arity),                                            \
+                                .output_count = 1,                                                 \
+                                .traits = LK_POINTWISE,                                            \
+                                .formula = LK_FORMULA_##formula_name,                              \
+                                .infer = (check),                                                  \
+                                .grad = (gradient),                                                \
+                                .reference = pointwise_reference,                                  \
+                                .sample_axis = lk_aligned_sample_axis,                             \
+                                .input_layouts = {LK_ANY_STRIDES, LK_ANY_STRIDES, LK_ANY_STRIDES}, \
+                                .output_layout = LK_ANY_STRIDES,                                   \
+                                .in_place_inputs = ~0U};
+
+#define UNARY(op, formula_name, check, gradient)                                                   \
+  POINTWISE(op, 1, formula_name, check, gradient)                                                  \
+  lk_value lk_##op(lk_graph *g, lk_value x) {                                                      \
+    return lk_emit(g, &lk_op_##op, NULL, LK_INPUTS(x));                                            \
+  }
+
+#define BINARY(op, formula_name, check, gradient)                                                  \
+  POINTWISE(op, 2, formula_name, check, gradient)                                                  \
+  lk_value lk_##op(lk_graph *g, lk_value a, lk_value b) {                                          \
+    return lk_emit(g, &lk_op_##op, NULL, LK_INPUTS(a, b));                                         \
+  }
+
+BINARY(add, ADD, number_infer, add_grad)
+BINARY(sub, SUB, number_infer, sub_grad)
+BINARY(mul, MUL, number_infer, mul_grad)
+BINARY(div, DIV, number_infer, div_grad)
+BINARY(mod, INTEGER_MOD, integer_infer, NULL)
+BINARY(pow, POW, float_infer, pow_grad)
+BINARY(equal, EQUAL, compare_infer, NULL)
+BINARY(less, LESS, compare_infer, NULL)
+BINARY(binary_cross_entropy, BINARY_CROSS_ENTROPY, float_infer, binary_cross_entropy_grad)
+UNARY(neg, NEG, number_infer, neg_grad)
+UNARY(sqrt, SQRT, float_infer, sqrt_grad)
+UNARY(exp, EXP, float_infer, exp_grad)
+UNARY(log, LOG, float_infer, log_grad)
+UNARY(erf, ERF, float_infer, erf_grad)
+UNARY(tanh, TANH, float_infer, tanh_grad)
+UNARY(sigmoid, SIGMOID, float_infer, sigmoid_grad)
+UNARY(relu, RELU, float_infer, relu_grad)
+UNARY(gelu, GELU, float_infer, gelu_grad)
+UNARY(gelu_tanh, GELU_TANH, float_infer, gelu_tanh_grad)
+POINTWISE(where, 3, WHERE, where_infer, where_grad)
+POINTWISE(cast, 1, COPY, typed_infer, cast_grad)
+POINTWISE(copy, 1, COPY, any_infer, NULL)
+/* (the activation's output for ReLU and its input for GELU, dy) */
+POINTWISE(relu_grad, 2, RELU_GRAD, float_infer, NULL)
+POINTWISE(gelu_grad, 2, GELU_GRAD, float_infer, NULL)
+POINTWISE(gelu_tanh_grad, 2, GELU_TANH_GRAD, float_infer, NULL)
+/* Runs the lk_chain in its payload. */
+POINTWISE(chain, LK_VARIADIC, COPY, typed_infer, NULL)
+
+lk_value lk_where(lk_graph *g, lk_value condition, lk_value if_true, lk_value if_false) {
+  return lk_emit(g, &lk_op_where, NULL, LK_INPUTS(condition, if_true, if_false));
+}
+
+lk_value lk_cast(lk_graph *g, lk_value x, lk_dtype dtype) {
+  if (dtype != LK_NO_DTYPE && lk_dtype_of(g, x) == dtype) return x;
+  return lk_emit(g, &lk_op_cast, &(lk_attrs){.dtype = dtype}, LK_INPUTS(x));
+}
+
+lk_value lk_scale(lk_graph *g, lk_value x, double factor) {
+  return factor == 1 ? x : lk_mul(g, x, lk_number(g, x, factor));
+}

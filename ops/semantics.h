@@ -1,0 +1,70 @@
+/* The parts of ops' meanings that their reference kernels and the backends' kernels share. */
+#ifndef LK_OPS_SEMANTICS_H
+#define LK_OPS_SEMANTICS_H
+
+#include "runtime/op_def.h"
+
+/* The positions that a slice reads from an axis of length `dim`. */
+typedef struct lk_slice_span {
+  int64_t first, step, count;
+} lk_slice_span;
+lk_slice_span lk_resolve_slice(const lk_attrs *attrs, int64_t dim);
+
+/* The position that a gather's index names on an axis of length `dim`, or an error. */
+lk_status lk_resolve_index(int64_t index, int64_t dim, size_t *out);
+
+/* A reduction's axes as a bit mask. */
+unsigned lk_reduced_axes(const lk_attrs *attrs, int rank);
+
+/* An operand of a gemm, as the matrices that it gives to each of the product's. */
+typedef struct lk_matrices {
+  lk_shape batch;
+  lk_view batch_view;
+  int64_t rows, columns, row_stride, column_stride;
+} lk_matrices;
+lk_matrices lk_matrices_of(const lk_shape *shape, const lk_view *view, bool transposed,
+                           const lk_shape *product);
+
+/* One channel of a batch_statistics node. */
+typedef struct lk_channel_statistics {
+  double mean, inverse_deviation, inverse_count, running_mean, running_var;
+} lk_channel_statistics;
+lk_channel_statistics lk_channel_statistics_of(const lk_attrs *attrs, const double *moments,
+                                               size_t channels, size_t channel, double running_mean,
+                                               double running_var);
+
+/* Refuses a label that is neither a class nor LK_IGNORED_LABEL. */
+lk_status lk_check_label(int64_t label, size_t classes);
+
+/* A gather as `rows` copies of `width` elements each. */
+typedef struct lk_lookup {
+  size_t rows, width, dim, index_count;
+  lk_dtype index_dtype;
+} lk_lookup;
+lk_lookup lk_lookup_of(const lk_node *node, const lk_shape *table, const lk_type *indices);
+/* Where in the table row `row` starts. Refuses an index out of range. */
+lk_status lk_locate_row(const lk_lookup *lookup, const void *indices, size_t row, size_t *out);
+
+/* The input rows or columns that a pooling window covers, and how many with its padding. */
+typedef struct lk_pool_span {
+  int64_t begin, end, padded_count;
+} lk_pool_span;
+lk_pool_span lk_pool_span_at(const lk_window *window, int axis, int64_t dim, int64_t place);
+double lk_pool_divisor(const lk_window *window, lk_pool_span rows, lk_pool_span columns);
+
+/* The elements whose 32-bit draw is below this are dropped, and the rest scaled by that. */
+uint32_t lk_drop_threshold(double rate);
+double lk_drop_scale(double rate);
+
+/* The stream that a random_drop node draws from, and the index of its first element's draw. */
+typedef struct lk_mask_origin {
+  uint64_t key, first_index;
+} lk_mask_origin;
+lk_mask_origin lk_mask_origin_of(const lk_attrs *attrs, const int64_t *key);
+
+double lk_log_sum_exp(const lk_tensor *x, size_t first, size_t count);
+
+/* Moves a window's zeros to ones, checks it, and gives the output's height and width. */
+lk_status lk_slide_window(lk_window *window, const lk_shape *image, lk_shape *out);
+
+#endif

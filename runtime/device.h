@@ -1,0 +1,40 @@
+/* The device table: memory, lanes and events. A device serves one replica, on one thread. */
+#ifndef LK_RUNTIME_DEVICE_H
+#define LK_RUNTIME_DEVICE_H
+
+#include "runtime/base.h"
+
+/* Work on one lane runs in order. Lanes may overlap, except where an event orders them. */
+typedef enum lk_lane {
+  LK_LANE_COMPUTE,
+  LK_LANE_COMMUNICATION,
+  LK_LANE_COPY,
+  LK_LANE_COUNT
+} lk_lane;
+
+/* Every buffer starts on a multiple of this many bytes. */
+enum { LK_ALIGNMENT = 64 };
+
+typedef struct lk_device lk_device;
+struct lk_device {
+  const char *name;
+  int threads;
+  /* Zeroed memory. `release` accepts NULL. */
+  lk_status (*alloc)(lk_device *, size_t bytes, void **out);
+  void (*release)(lk_device *, void *memory, size_t bytes);
+  /* Either side may be host memory, which must stay as it is until `synchronize`. */
+  lk_status (*copy)(lk_device *, lk_lane, void *to, const void *from, size_t bytes);
+  /* Events are slots that a plan numbers from 0. */
+  lk_status (*record)(lk_device *, lk_lane, int event);
+  lk_status (*wait)(lk_device *, lk_lane, int event);
+  lk_status (*synchronize)(lk_device *);
+};
+
+/* The host's own cores. Work is done when its call returns, so all lanes are in order. */
+lk_device lk_cpu_device(int threads);
+
+/* Zeroed pages, huge where the system allows. Freeing accepts NULL. */
+lk_status lk_alloc_pages(size_t bytes, void **out);
+void lk_free_pages(void *memory, size_t bytes);
+
+#endif

@@ -1,0 +1,202 @@
+#include "trainer/engine.h"
+
+#include "checkpoint/safetensors.h"
+#include "trainer/model.h"
+
+#include <fnmatch.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* Setting up and writing files take far longer than a step, and have no heartbeat. */
+static const double least_slow_patience = 600;
+
+void lk_engine_expect(lk_engine *engine, bool slow_work) {
+  double timeout = engine->settings.timeout;
+  engine->world->patience = slow_work ? LK_MAX(timeout, least_slow_patience) : timeout;
+}
+
+/* Marks the parameters that match any of the patterns. One that matches none is a mistake. */
+static lk_status match_parameters(const lk_graph *model, const char *option, const char *patterns,
+                                  bool *matches) {
+  for (size_t length = 0; *patterns; patterns += length + (patterns[length] != '\0')) {
+    length = strcspn(patterns, "\n");
+    lk_path pattern = lk_path_of("%.*s", (int)length, patterns);
+    bool matches_any = false;
+    for (int i = 0; i < model->weight_count; i++) {
+      if (fnmatch(pattern.text, model->weights[i].name, 0) != 0) continue;
+      matches[i] = true;
+      matches_any = true;
+    }
+    LK_REQUIRE(matches_any, "--%s '%s' matches no parameter; `lockstep inspect` lists them", option,
+               pattern.text);
+  }
+  return LK_OK;
+}
+
+static lk_status adopt_model(lk_engine *engine, const lk_graph *graph) {
+  LK_TRY(lk_graph_copy_structure(graph, &engine->model));
+  lk_graph *model = engine->model;
+  LK_REQUIRE(model->result_count > 0, "the graph has no output: name one with lk_output()");
+  bool *frozen = lk_arena_alloc(&engine->arena, (size_t)model->weight_count, sizeof *frozen);
+  engine->replicas =
+      lk_arena_alloc(&engine->arena, (size_t)engine->settings.replicas, sizeof *engine->replicas);
+  LK_ALLOCATED(frozen && engine->replicas);
+  LK_TRY(match_parameters(model, "freeze", engine->settings.freeze, frozen));
+  for (int i = 0; i < model->weight_count; i++)
+    model->weights[i].trainable &= !frozen[i];
+  return LK_OK;
+}
+
+lk_status lk_engine_open(lk_engine *engine, lk_world *world, const lk_graph *graph,
+                         const lk_settings *settings) {
+  *engine = (lk_engine){.world = world, .settings = *settings};
+  int replicas = (int)settings->replicas;
+  engine->threads = settings->threads ? (int)settings->threads : LK_MAX(world->cores / replicas, 1);
+  lk_engine_expect(engine, true);
+  LK_TRY(lk_settings_compare(world, settings));
+  LK_TRY(lk_world_agree(world, adopt_model(engine, graph)));
+  LK_TRY(lk_world_require_same(world, lk_hash_structure(graph), "the model"));
+  return lk_team_create(world, replicas, engine->threads, &engine->team);
+}
+
+void lk_engine_close(lk_engine *engine) {
+  for (int r = 0; engine->team && r < engine->settings.replicas; r++) {
+    lk_replica *own = &engine->replicas[r];
+    lk_device *device = &lk_team_target(engine->team, r)->device;
+    for (int i = 0; i < own->plan_count; i++)
+      lk_plan_destroy(own->plans[i].plan);
+    device->release(device, own->regions[LK_WORKSPACE], own->workspace_bytes);
+  }
+  lk_state_release(&engine->state);
+  lk_team_destroy(engine->team);
+  lk_graph_destroy(engine->model);
+  lk_arena_free(&engine->arena);
+  *engine = (lk_engine){0};
+}
+
+static lk_status plan_state(lk_engine *engine, const lk_task *task, lk_arena *scratch) {
+  const lk_settings *settings = &engine->settings;
+  const lk_graph *model = engine->model;
+  bool *decays = lk_arena_alloc(scratch, (size_t)model->weight_count, sizeof *decays);
+  LK_ALLOCATED(decays);
+  LK_TRY(match_parameters(model, "no-decay", settings->no_decay, decays));
+  for (int i = 0; i < model->weight_count; i++)
+    decays[i] = !decays[i];
+
+  lk_graph *step = NULL;
+  LK_TRY(lk_build_step(task, lk_probe_rows(task), scratch, &step));
+  engine->layout =
+      (lk_state_layout){.low = settings->precision == LK_PRECISION_BF16 ? LK_BF16 : LK_F32,
+                        .sharded = settings->strategy == LK_STRATEGY_REDUCE,
+                        .moment_count = settings->optimizer == LK_SGD ? settings->momentum > 0 : 2};
+  LK_TRY(lk_plan_buckets(step, decays, (size_t)(settings->bucket_mb * (1 << 20)),
+                         lk_team_target(engine->team, 0)->comm, &engine->arena, &engine->layout));
+  LK_REQUIRE(task->mode != LK_TRAINING || engine->layout.bucket_count > 0,
+             "there is nothing to train: the loss depends on no parameter that is not frozen");
+  return LK_OK;
+}
+
+static lk_status check_task(lk_engine *engine, lk_task *task, const lk_data *data) {
+  LK_TRY(lk_task_init(task, data, lk_team_target(engine->team, 0)->comm->size, &engine->arena));
+  if (engine->layout.slots) return LK_OK;
+  lk_arena scratch = {0};
+  lk_status status = plan_state(engine, task, &scratch);
+  lk_arena_free(&scratch);
+  return status;
+}
+
+typedef struct preparing {
+  lk_engine *engine;
+  const lk_task *task;
+  bool reaches_end; /* Of an epoch, where the batch may be short. */
+} preparing;
+
+static lk_status prepare_replica(void *context, int replica) {
+  const preparing *self = context;
+  LK_TRY(lk_prepare_batch(self->engine, replica, self->task, 0));
+  if (!self->reaches_end) return LK_OK;
+  return lk_prepare_batch(self->engine, replica, self->task,
+                          lk_steps_per_epoch(&self->task->sampler) - 1);
+}
+
+lk_status lk_engine_add_task(lk_engine *engine, lk_task *task, lk_mode mode, const lk_data *data,
+                             int64_t steps) {
+  lk_world *world = engine->world;
+  *task = (lk_task){.model = engine->model, .settings = &engine->settings, .mode = mode};
+  LK_TRY(lk_world_agree(world, check_task(engine, task, data)));
+  LK_TRY(lk_world_require_same(world, task->fingerprint + task->ignores_labels, "the data"));
+  preparing self = {engine, task, steps >= lk_steps_per_epoch(&task->sampler)};
+  LK_TRY(lk_team_run(engine->team, prepare_replica, &self));
+
+  lk_status status = LK_OK;
+  for (int r = 1; r < engine->settings.replicas; r++)
+    if (engine->replicas[r].collectives != engine->replicas[0].collectives)
+      status = lk_fail(LK_FAILED,
+                       "replica %d differs from replica 0 in the order of its collectives", r);
+  LK_TRY(lk_world_agree(world, status));
+  return lk_world_require_same(world, engine->replicas[0].collectives,
+                               "the order of its collectives");
+}
+
+static lk_status reserve_workspaces(lk_engine *engine) {
+  for (int r = 0; r < engine->settings.replicas; r++) {
+    lk_replica *own = &engine->replicas[r];
+    lk_device *device = &lk_team_target(engine->team, r)->device;
+    void *workspace = NULL;
+    LK_TRY(lk_context(device->alloc(device, own->workspace_bytes, &workspace),
+                      "a step is too large; lower --batch, or use --accumulate"));
+    own->regions[LK_WORKSPACE] = workspace;
+    own->samples = lk_arena_alloc(&engine->arena, own->most_rows, sizeof *own->samples);
+    LK_ALLOCATED(own->samples);
+    lk_state_regions(&engine->state, r, own->regions);
+  }
+  return LK_OK;
+}
+
+lk_status lk_engine_reserve(lk_engine *engine) {
+  engine->state = (lk_state){.world = engine->world,
+                             .comms = lk_team_comms(engine->team),
+                             .layout = &engine->layout,
+                             .replicas = (int)engine->settings.replicas};
+  LK_TRY(lk_state_reserve(&engine->state));
+  return lk_world_agree(engine->world, reserve_workspaces(engine));
+}
+
+static lk_status load_weights_file(lk_engine *engine, const lk_safetensors *file) {
+  const lk_graph *model = engine->model;
+  lk_text absent = {0};
+  int found = 0;
+  for (int i = 0; i < model->weight_count; i++) {
+    const lk_weight *weight = &model->weights[i];
+    if (!json_object_get(file->header, weight->name)) {
+      lk_text_add(&absent, ", ", "%s", weight->name);
+      continue;
+    }
+    lk_tensor values;
+    LK_TRY(lk_safetensors_find(file, weight->name, &weight->shape, &values));
+    lk_state_write(&engine->state, i, LK_MASTER, &values);
+    found++;
+  }
+  LK_REQUIRE(found, "%s has none of the model's tensors, which are %s", file->path.text,
+             absent.text);
+  if (absent.length)
+    lk_notice("%s lacks these, which keep the model's values: %s", file->path.text, absent.text);
+  return LK_OK;
+}
+
+lk_status lk_engine_load(lk_engine *engine, const lk_graph *graph) {
+  if (engine->world->size > 1)
+    LK_TRY(
+        lk_world_require_same(engine->world, lk_hash_weights(graph), "the model's first weights"));
+  for (int i = 0; i < graph->weight_count; i++)
+    lk_state_write(&engine->state, i, LK_MASTER,
+                   &(lk_tensor){{LK_F32, graph->weights[i].shape}, graph->weights[i].data});
+  lk_status status = LK_OK;
+  if (engine->settings.weights[0]) {
+    lk_safetensors file;
+    status = lk_safetensors_open(engine->settings.weights, &file);
+    if (status == LK_OK) status = load_weights_file(engine, &file);
+    lk_safetensors_close(&file);
+  }
+  return lk_world_agree(engine->world, status);
+}

@@ -1,0 +1,84 @@
+/* The engine holds a model's state on this process's replicas, and runs tasks on it batch by batch.
+ * Training, evaluation and prediction all go through it. Its calls are collective, and are listed
+ * in the order of their use. */
+#ifndef LK_TRAINER_ENGINE_H
+#define LK_TRAINER_ENGINE_H
+
+#include "executor/plan.h"
+#include "executor/state.h"
+#include "executor/team.h"
+#include "trainer/task.h"
+
+#include <lockstep/train.h>
+
+/* A full and a short batch, each in at most four kinds of part, and two plans for scoring. */
+enum { LK_MAX_PLANS = 10 };
+
+typedef struct lk_replica {
+  struct lk_cached_plan {
+    const lk_task *task;
+    lk_duty duty;
+    lk_plan *plan;
+  } plans[LK_MAX_PLANS];
+  int plan_count;
+  uint64_t collectives; /* A hash of all that it will take part in. */
+  size_t workspace_bytes, most_rows;
+  char *regions[LK_REGION_COUNT];
+  int64_t *samples; /* Room for one part's sample numbers. */
+} lk_replica;
+
+typedef struct lk_engine {
+  lk_world *world;
+  lk_settings settings;
+  lk_graph *model; /* Without its weights' data, and with the frozen ones marked. */
+  lk_arena arena;
+  lk_team *team;
+  int threads;
+  lk_replica *replicas;
+  lk_state_layout layout;
+  lk_state state;
+} lk_engine;
+
+/* Takes resolved settings. Close it even if opening fails; closing is not collective. */
+lk_status lk_engine_open(lk_engine *engine, lk_world *world, const lk_graph *graph,
+                         const lk_settings *settings);
+void lk_engine_close(lk_engine *engine);
+
+/* Checks a task, and compiles all that its first `steps` batches need. The first task decides which
+ * weights are trained. `task` must stay where it is. */
+lk_status lk_engine_add_task(lk_engine *engine, lk_task *task, lk_mode mode, const lk_data *data,
+                             int64_t steps);
+
+/* Reserves all memory. The state is then zero. */
+lk_status lk_engine_reserve(lk_engine *engine);
+
+/* Fills the state from the graph that the engine was opened with, and then from --weights. */
+lk_status lk_engine_load(lk_engine *engine, const lk_graph *graph);
+
+/* Sets how long to wait for a silent rank: --timeout, or longer around slow work such as files. */
+void lk_engine_expect(lk_engine *engine, bool slow_work);
+
+/* ---- batch.c ---- */
+
+enum { LK_LOSS_SUM, LK_TARGET_COUNT, LK_HIT_COUNT, LK_STOP_VOTES, LK_SAVE_VOTES, LK_TOTAL_COUNT };
+
+typedef struct lk_batch_job {
+  const lk_task *task;
+  int64_t index; /* Of the batch, from 0. */
+  double rate;
+  /* Called on each replica's thread after its plan has run, with the places that it covered. */
+  void (*take_results)(void *context, const lk_plan *plan, lk_range places);
+  void *context;
+  /* This process's votes on the way in, and the sums over the job on the way out. */
+  double totals[LK_TOTAL_COUNT];
+} lk_batch_job;
+
+lk_status lk_engine_run(lk_engine *engine, lk_batch_job *job);
+
+/* Runs a scoring task over all its samples. */
+lk_status lk_engine_score(lk_engine *engine, const lk_task *task, lk_evaluation *out);
+
+/* For engine.c: compiles what one replica needs for batch `index`. */
+lk_status lk_prepare_batch(lk_engine *engine, int replica, const lk_task *task, int64_t index);
+
+#endif

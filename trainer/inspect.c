@@ -1,0 +1,210 @@
+/* Describes a model or a run as JSON, and that JSON as text. */
+#include "trainer/engine.h"
+
+#include "checkpoint/checkpoint.h"
+#include "onnx/onnx.h"
+#include "trainer/run_folder.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+typedef struct inspection {
+  json_t *report;
+  int failed; /* Some part of the report could not be added. */
+  lk_graph *graph;
+  lk_settings settings;
+  lk_world *world;
+  lk_engine engine;
+  lk_task task;
+} inspection;
+
+static void put(inspection *self, const char *key, json_t *value) {
+  self->failed |= json_object_set_new(self->report, key, value);
+}
+
+static json_t *describe_tensor(const char *name, const lk_type *type) {
+  return json_pack("{s:s, s:s, s:s}", "name", name, "dtype", lk_dtype_name(type->dtype), "shape",
+                   LK_SHOW(type->shape));
+}
+
+static const char *role_of(const inspection *self, int weight) {
+  const lk_engine *engine = &self->engine;
+  if (!self->graph->weights[weight].trainable) return "buffer";
+  if (!engine->model->weights[weight].trainable) return "frozen";
+  return engine->layout.slots && engine->layout.slots[weight].bucket < 0 ? "unused" : "trained";
+}
+
+static void describe_model(inspection *self) {
+  const lk_graph *graph = self->graph;
+  json_t *inputs = json_array();
+  json_t *outputs = json_array();
+  json_t *weights = json_array();
+  json_int_t trained = 0;
+  for (int i = 0; i < graph->node_count; i++) {
+    const lk_node *node = graph->nodes[i];
+    if (node->op == &lk_op_input)
+      self->failed |= json_array_append_new(
+          inputs, describe_tensor(node->name, &lk_info(graph, node->outputs[0])->type));
+  }
+  for (int i = 0; i < graph->result_count; i++)
+    self->failed |= json_array_append_new(
+        outputs,
+        describe_tensor(graph->results[i].name, &lk_info(graph, graph->results[i].value)->type));
+  for (int i = 0; i < graph->weight_count; i++) {
+    const lk_weight *weight = &graph->weights[i];
+    if (strcmp(role_of(self, i), "trained") == 0)
+      trained += (json_int_t)lk_elements(&weight->shape);
+    self->failed |= json_array_append_new(weights, json_pack("{s:s, s:s, s:s}", "name",
+                                                             weight->name, "role", role_of(self, i),
+                                                             "shape", LK_SHOW(weight->shape)));
+  }
+  put(self, "inputs", inputs);
+  put(self, "outputs", outputs);
+  put(self, "weights", weights);
+  put(self, "trained_parameters", json_integer(trained));
+  if (graph->objection) put(self, "inference_export", json_string(graph->objection));
+  if (graph->remarks) put(self, "remarks", json_string(graph->remarks));
+}
+
+static void count(inspection *self, json_t *counts, const char *key) {
+  self->failed |= json_object_set_new(
+      counts, key, json_integer(json_integer_value(json_object_get(counts, key)) + 1));
+}
+
+static void describe_step(inspection *self) {
+  const lk_engine *engine = &self->engine;
+  const lk_replica *replica = &engine->replicas[0];
+  const lk_plan *plan = replica->plans[replica->plan_count - 1].plan;
+  json_t *handles = json_object();
+  json_t *slow = json_array();
+  for (int i = 0; i < plan->handle_count; i++) {
+    const lk_handle *handle = &plan->handles[i];
+    count(self, handles,
+          handle->kind == LK_LAUNCH ? handle->op->name
+          : handle->kind == LK_FEED ? "feed"
+                                    : "fetch");
+    if (handle->kernel && handle->kernel->is_slow)
+      self->failed |=
+          json_array_append_new(slow, json_pack("{s:s, s:s}", "op", handle->op->name, "node",
+                                                handle->name ? handle->name : ""));
+  }
+  json_t *buckets = json_array();
+  for (int i = 0; i < engine->layout.bucket_count; i++) {
+    const lk_bucket *bucket = &engine->layout.buckets[i];
+    self->failed |= json_array_append_new(
+        buckets, json_pack("{s:s, s:i, s:I}", "dtype", lk_dtype_name(bucket->dtype), "tensors",
+                           bucket->weight_count, "elements", (json_int_t)bucket->count));
+  }
+  put(self, "handles", handles);
+  put(self, "slow_fallbacks", slow);
+  put(self, "buckets", buckets);
+  put(self, "state_bytes",
+      json_integer((json_int_t)lk_state_bytes(&engine->layout, (int)engine->settings.replicas)));
+  put(self, "workspace_bytes", json_integer((json_int_t)replica->workspace_bytes));
+}
+
+static lk_status describe_run(inspection *self, const char *folder) {
+  json_t *stored = NULL;
+  LK_TRY(lk_run_read(folder, &stored));
+  put(self, "settings", json_incref(json_object_get(stored, "settings")));
+  put(self, "data", json_incref(json_object_get(json_object_get(stored, "data"), "sources")));
+  lk_status status =
+      lk_settings_inherit(&self->settings, json_object_get(stored, "settings"), false);
+  json_decref(stored);
+  LK_TRY(status);
+  LK_TRY(lk_run_load_model(folder, &self->graph));
+
+  int64_t *steps = NULL;
+  int total = 0;
+  LK_TRY(lk_checkpoint_list(folder, &steps, &total));
+  json_t *checkpoints = json_array();
+  for (int i = 0; i < total; i++)
+    self->failed |= json_array_append_new(checkpoints, json_integer(steps[i]));
+  free(steps);
+  put(self, "checkpoints", checkpoints);
+  return LK_OK;
+}
+
+static lk_status describe(inspection *self, const char *path, const lk_data *data) {
+  LK_TRY(lk_is_folder(path) ? describe_run(self, path) : lk_onnx_load(path, &self->graph));
+  LK_TRY(lk_settings_resolve(&self->settings));
+  LK_TRY(lk_world_create_alone(&self->world));
+  LK_TRY(lk_engine_open(&self->engine, self->world, self->graph, &self->settings));
+  /* A model that cannot be trained like this is still worth describing. */
+  lk_status planned = lk_engine_add_task(&self->engine, &self->task, LK_TRAINING, data, 1);
+  describe_model(self);
+  if (planned == LK_OK) {
+    describe_step(self);
+  } else {
+    put(self, "cannot_plan", json_string(lk_error_message()));
+  }
+  LK_REQUIRE(!self->failed, "%s holds a name that is not UTF-8", path);
+  return LK_OK;
+}
+
+static void print_scalar(FILE *out, const json_t *value) {
+  if (json_is_string(value)) {
+    fputs(json_string_value(value), out);
+  } else {
+    json_dumpf(value, out, JSON_ENCODE_ANY | JSON_REAL_PRECISION(15));
+  }
+}
+
+/* A list's items are rows, and an object's members are. */
+static void print_section(FILE *out, json_t *section) {
+  if (!json_is_array(section) && !json_is_object(section)) {
+    fputc(' ', out);
+    print_scalar(out, section);
+  }
+  if (json_is_array(section) && json_array_size(section) == 0) fputs(" none", out);
+  for (size_t i = 0; i < json_array_size(section); i++) {
+    json_t *row = json_array_get(section, i);
+    fputs("\n  ", out);
+    if (!json_is_object(row)) print_scalar(out, row);
+    for (void *cell = json_object_iter(row); cell; cell = json_object_iter_next(row, cell)) {
+      print_scalar(out, json_object_iter_value(cell));
+      if (json_is_integer(json_object_iter_value(cell)))
+        fprintf(out, " %s", json_object_iter_key(cell));
+      if (json_object_iter_next(row, cell)) fputs("  ", out);
+    }
+  }
+  for (void *member = json_object_iter(section); member;
+       member = json_object_iter_next(section, member)) {
+    fprintf(out, "\n  %-20s ", json_object_iter_key(member));
+    print_scalar(out, json_object_iter_value(member));
+  }
+}
+
+static lk_status render(json_t *report, bool as_json, char **text) {
+  size_t length = 0;
+  FILE *out = open_memstream(text, &length);
+  LK_ALLOCATED(out);
+  if (as_json) {
+    json_dumpf(report, out, JSON_INDENT(2) | JSON_REAL_PRECISION(15));
+    fputc('\n', out);
+  }
+  for (void *member = json_object_iter(report); member && !as_json;
+       member = json_object_iter_next(report, member)) {
+    for (const char *letter = json_object_iter_key(member); *letter; letter++)
+      fputc(*letter == '_' ? ' ' : *letter, out);
+    fputc(':', out);
+    print_section(out, json_object_iter_value(member));
+    fputc('\n', out);
+  }
+  LK_ALLOCATED(fclose(out) == 0);
+  return LK_OK;
+}
+
+lk_status lk_inspect(const char *path, const lk_data *data, const lk_settings *settings,
+                     bool as_json, char **out) {
+  *out = NULL;
+  inspection self = {.report = json_object(), .settings = lk_settings_or_defaults(settings)};
+  LK_ALLOCATED(self.report);
+  lk_status status = describe(&self, path, data);
+  if (status == LK_OK) status = render(self.report, as_json, out);
+  lk_engine_close(&self.engine);
+  lk_world_destroy(self.world);
+  lk_graph_destroy(self.graph);
+  json_decref(self.report);
+  return status;
+}
