@@ -1,0 +1,36 @@
+pkg_check_modules(CMocka REQUIRED IMPORTED_TARGET cmocka)
+find_program(MPIRUN mpirun REQUIRED)
+
+# Tests see the library's insides, so they link its objects and not the shared library.
+file(GLOB support_sources CONFIGURE_DEPENDS support/*.c)
+add_library(test_support STATIC ${support_sources} ${objects})
+target_link_libraries(test_support PUBLIC lockstep_context PkgConfig::CMocka)
+target_compile_definitions(test_support PUBLIC
+  LOCKSTEP_COMMAND="$<TARGET_FILE:lockstep_command>"
+  MPIRUN="${MPIRUN}"
+  FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
+add_dependencies(test_support lockstep_command)
+
+function(add_lockstep_test name program)
+  add_test(NAME ${name} COMMAND ${program})
+  set(environment ${ARGN})
+  if(LOCKSTEP_SANITIZE)
+    list(APPEND environment ASAN_OPTIONS=allocator_may_return_null=1)
+  endif()
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT "${environment}")
+endfunction()
+
+file(GLOB programs CONFIGURE_DEPENDS test_*.c)
+foreach(source ${programs})
+  get_filename_component(name ${source} NAME_WE)
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE test_support)
+  add_lockstep_test(${name} ${name})
+endforeach()
+target_sources(test_ops PRIVATE op_cases.c)
+
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  foreach(limit SSE41 AVX2 AVX512_CORE)
+    add_lockstep_test(test_ops_${limit} test_ops ONEDNN_MAX_CPU_ISA=${limit})
+  endforeach()
+endif()

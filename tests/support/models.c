@@ -1,0 +1,108 @@
+#include "tests/support/models.h"
+
+#include <math.h>
+
+enum { CLASSES = 4, COLORS = 3, SIDE = 8 };
+
+lk_value add_batch_norm(lk_graph *g, const char *name, lk_value x) {
+  lk_shape shape = LK_SHAPE(lk_dim(g, x, 1));
+  lk_value scale = lk_parameter(g, test_text("%s.scale", name), shape, (lk_init){.mean = 1});
+  lk_value bias = lk_parameter(g, test_text("%s.bias", name), shape, (lk_init){0});
+  lk_value mean = lk_buffer(g, test_text("%s.mean", name), shape, (lk_init){0});
+  lk_value variance = lk_buffer(g, test_text("%s.variance", name), shape, (lk_init){.mean = 1});
+  return lk_batch_norm(g, x, scale, bias, mean, variance, 0.1, 1e-5);
+}
+
+typedef struct convolution {
+  int64_t channels, size, stride;
+  int groups;
+} convolution;
+
+static lk_value conv_norm(lk_graph *g, const char *name, lk_value x, convolution layer) {
+  lk_shape shape = LK_SHAPE(layer.channels, lk_dim(g, x, 1) / layer.groups, layer.size, layer.size);
+  lk_init init = {.deviation = sqrt(2 / (double)lk_span(&shape, 1, 4))};
+  int64_t pad = layer.size / 2;
+  lk_window window = {
+      .stride = {layer.stride, layer.stride}, .pad_before = {pad, pad}, .pad_after = {pad, pad}};
+  lk_value filter = lk_parameter(g, test_text("%s.filter", name), shape, init);
+  return add_batch_norm(g, name, lk_conv(g, x, filter, LK_NO_VALUE, window, layer.groups));
+}
+
+static lk_value dense(lk_graph *g, const char *name, lk_value x, int64_t width) {
+  lk_value weight = lk_parameter(g, test_text("%s.weight", name), LK_SHAPE(width, lk_dim(g, x, 1)),
+                                 (lk_init){.deviation = 0.3});
+  lk_value bias = lk_parameter(g, test_text("%s.bias", name), LK_SHAPE(width), (lk_init){0});
+  return lk_linear(g, x, weight, bias);
+}
+
+static lk_value mean_pixel(lk_graph *g, lk_value x) {
+  return lk_reduce_mean(g, x, 2, (int[]){2, 3}, false);
+}
+
+static lk_value stem(lk_graph *g, activation *activate) {
+  lk_value x = lk_input(g, "x", LK_F32, LK_SHAPE(LK_UNKNOWN, COLORS, SIDE, SIDE));
+  return activate(g, conv_norm(g, "stem", x, (convolution){8, 3, 1, 1}));
+}
+
+static lk_graph *with_head(lk_graph *g, lk_value x) {
+  lk_output(g, "logits", dense(g, "head", lk_dropout(g, mean_pixel(g, x), 0.2), CLASSES));
+  return g;
+}
+
+lk_graph *residual_net(activation *activate) {
+  lk_graph *g = new_graph();
+  lk_value x = stem(g, activate);
+  lk_value body = activate(g, conv_norm(g, "first", x, (convolution){12, 3, 1, 1}));
+  body = conv_norm(g, "second", lk_dropout(g, body, 0.1), (convolution){8, 3, 1, 1});
+  return with_head(g, activate(g, lk_add(g, body, x)));
+}
+
+static lk_value se_block(lk_graph *g, const char *name, lk_value x, int64_t stride,
+                         activation *activate) {
+  const int64_t channels = 16;
+  lk_value body = conv_norm(g, test_text("%s.narrow", name), x, (convolution){8, 1, 1, 1});
+  body = activate(g, body);
+  body = activate(
+      g, conv_norm(g, test_text("%s.grouped", name), body, (convolution){8, 3, stride, 4}));
+  body = conv_norm(g, test_text("%s.widen", name), body, (convolution){channels, 1, 1, 1});
+  lk_value gate = activate(g, dense(g, test_text("%s.squeeze", name), mean_pixel(g, body), 4));
+  gate = lk_sigmoid(g, dense(g, test_text("%s.excite", name), gate, channels));
+  body = lk_mul(g, body, lk_reshape(g, gate, LK_SHAPE(LK_SAME_DIM, channels, 1, 1)));
+  if (stride > 1)
+    x = conv_norm(g, test_text("%s.shortcut", name), x, (convolution){channels, 1, stride, 1});
+  return activate(g, lk_add(g, body, x));
+}
+
+lk_graph *se_resnext(activation *activate) {
+  lk_graph *g = new_graph();
+  lk_value x = se_block(g, "down", stem(g, activate), 2, activate);
+  return with_head(g, se_block(g, "same", x, 1, activate));
+}
+
+/* Noise, over a colour that depends on the class. */
+samples labelled_images(int64_t count) {
+  samples set = {random_tensor((lk_type){LK_F32, LK_SHAPE(count, COLORS, SIDE, SIDE)}, -1, 1, 1),
+                 random_tensor((lk_type){LK_I64, LK_SHAPE(count)}, 0, CLASSES - 1, 2)};
+  size_t plane = (size_t)SIDE * SIDE;
+  for (size_t i = 0; i < lk_size(&set.x); i++) {
+    bool is_tinted =
+        lk_get_integer(&set.labels, i / plane / COLORS) == (int64_t)(i / plane % COLORS);
+    if (is_tinted) lk_set(&set.x, i, lk_get(&set.x, i) + 0.5);
+  }
+  return set;
+}
+
+lk_graph *sample_counter(int64_t count) {
+  lk_graph *g = new_graph();
+  lk_value x = lk_input(g, "x", LK_F32, LK_SHAPE(LK_UNKNOWN, count));
+  lk_value picked = lk_matmul(g, x, lk_parameter(g, "w", LK_SHAPE(count), (lk_init){0}));
+  lk_output(g, "loss", lk_reduce_mean(g, picked, 0, NULL, false));
+  return g;
+}
+
+samples one_hot_samples(int64_t count) {
+  samples set = {.x = random_tensor((lk_type){LK_F32, LK_SHAPE(count, count)}, 0, 0, 0)};
+  for (int64_t i = 0; i < count; i++)
+    lk_set(&set.x, (size_t)(i * count + i), 1);
+  return set;
+}

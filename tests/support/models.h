@@ -1,0 +1,21 @@
+/* Small models, and data for them. The image classifiers have batch norm and dropout. */
+#ifndef TESTS_SUPPORT_MODELS_H
+#define TESTS_SUPPORT_MODELS_H
+
+#include "tests/support/training.h"
+
+typedef lk_value activation(lk_graph *g, lk_value x);
+
+lk_graph *residual_net(activation *activate);
+/* Grouped convolutions, with squeeze and excitation. */
+lk_graph *se_resnext(activation *activate);
+samples labelled_images(int64_t count);
+
+/* With --loss model and SGD, a step lowers w[i] by lr / batch for each time that it sees row i. */
+lk_graph *sample_counter(int64_t count);
+samples one_hot_samples(int64_t count);
+
+/* Batch norm named `name`, with momentum 0.1 and a scale of 1. */
+lk_value add_batch_norm(lk_graph *g, const char *name, lk_value x);
+
+#endif

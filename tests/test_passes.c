@@ -1,0 +1,239 @@
+/* The passes change how a graph runs, and never what it computes. */
+#include "tests/support/notation.h"
+
+#include "runtime/random.h"
+
+#include <math.h>
+
+typedef lk_value formula(lk_graph *g, const lk_value *x);
+
+/* Holds the fully optimized step, with its gradients, against the plain graph's reference kernels.
+ * Returns the ops that ran, each between spaces. */
+static const char *check_formula(formula *build, const char *tensors, lk_dtype precision) {
+  value_list inputs = parse_tensors(tensors, LK_BF16);
+  lk_graph *model = new_graph();
+  lk_value ids[MOST_VALUES];
+  add_inputs(model, &inputs, ids);
+  lk_output(model, "y", build(model, ids));
+
+  value_list plain_inputs = inputs;
+  lk_graph *plain = specialized(model, &plain_inputs);
+  add_gradients(plain, &plain_inputs);
+  value_list want = run_reference(plain, &plain_inputs);
+
+  lk_graph *step = specialized(model, &inputs);
+  expect_ok(lk_raise(&step));
+  add_gradients(step, &inputs);
+  backend_choice choice = {precision, 2, true};
+  value_list got = run_compiled(step, &inputs, &choice);
+  /* Rounding adds up over the layers. */
+  expect_same_values(&got, &want, 4 * tolerance_of(precision));
+  expect(choice.slow_kernels == 0, "a slow kernel ran among: %s", choice.ops.text);
+  return test_text(" %s ", choice.ops.text);
+}
+
+/* ---- Patterns, and near misses ---- */
+
+static lk_value scores_of(lk_graph *g, const lk_value *x) {
+  lk_value keys = lk_transpose(g, x[1], 4, (int[]){0, 1, 3, 2});
+  return lk_div(g, lk_matmul(g, x[0], keys), lk_scalar(g, LK_F32, 2));
+}
+
+static lk_value masked_attention(lk_graph *g, const lk_value *x, int64_t diagonal) {
+  lk_value scores = scores_of(g, x);
+  scores =
+      lk_where(g, lk_lower_triangle(g, 5, 5, diagonal), scores, lk_scalar(g, LK_F32, -INFINITY));
+  return lk_matmul(g, lk_softmax(g, scores, -1), x[2]);
+}
+
+static lk_value causal_attention(lk_graph *g, const lk_value *x) {
+  return masked_attention(g, x, 0);
+}
+
+static lk_value peeking_attention(lk_graph *g, const lk_value *x) {
+  return masked_attention(g, x, 1);
+}
+
+static lk_value open_attention(lk_graph *g, const lk_value *x) {
+  return lk_matmul(g, lk_softmax(g, scores_of(g, x), -1), x[2]);
+}
+
+static lk_value attention_with_shared_weights(lk_graph *g, const lk_value *x) {
+  lk_value weights = lk_softmax(g, scores_of(g, x), -1);
+  return lk_concat(g, 2, (lk_value[]){lk_matmul(g, weights, x[2]), weights}, -1);
+}
+
+static lk_value normed(lk_graph *g, const lk_value *x) {
+  lk_value ones = lk_expand(g, lk_scalar(g, LK_F32, 1), LK_SHAPE(5));
+  return lk_batch_norm(g, x[0], x[1], x[2], ones, ones, 0.1, 1e-5);
+}
+
+static lk_value residual_norm(lk_graph *g, const lk_value *x) {
+  return lk_relu(g, lk_add(g, x[3], normed(g, x)));
+}
+
+static lk_value norm_read_twice(lk_graph *g, const lk_value *x) {
+  lk_value y = normed(g, x);
+  return lk_mul(g, lk_relu(g, y), y);
+}
+
+static lk_value strided_pointwise_conv(lk_graph *g, const lk_value *x) {
+  return lk_conv(g, x[0], x[1], x[2], (lk_window){.stride = {2, 2}}, 1);
+}
+
+static lk_value padded_pointwise_conv(lk_graph *g, const lk_value *x) {
+  return lk_conv(g, x[0], x[1], x[2], (lk_window){.pad_after = {0, 1}}, 1);
+}
+
+static lk_value biased_product(lk_graph *g, const lk_value *x) {
+  return lk_add(g, lk_matmul(g, x[0], x[1]), x[2]);
+}
+
+static lk_value bump(lk_graph *g, const lk_value *x) {
+  return lk_mul(g, x[0], lk_exp(g, lk_neg(g, lk_mul(g, x[0], x[0]))));
+}
+
+static void patterns_fire_and_near_misses_do_not(void **state) {
+  static const char heads[] = "f32[2,3,5,4] f32[2,3,5,4] f32[2,3,5,4]";
+  static const char image[] = "f32[3,5,4,4] f32[5] f32[5] f32[3,5,4,4]";
+  static const char pixels[] = "f32[2,5,7,7] f32[6,5,1,1] f32[6]";
+  static const struct {
+    formula *build;
+    const char *inputs, *op;
+    bool runs;
+  } rows[] = {
+      {causal_attention, heads, " attention_grad ", true},
+      {open_attention, heads, " attention_grad ", true},
+      {peeking_attention, heads, " attention ", false},
+      {attention_with_shared_weights, heads, " attention ", false},
+      {residual_norm, image, " relu ", false},
+      {residual_norm, image, " add ", false},
+      {norm_read_twice, image, " relu ", true},
+      {strided_pointwise_conv, pixels, " conv ", false},
+      {padded_pointwise_conv, pixels, " conv ", true},
+      {biased_product, "f32[2,4,4] f32[4,4] f32[4]", " add ", false},
+      {biased_product, "f32[2,4,4] f32[4,4] f32[2,4,4]", " add ", false},
+      {biased_product, "f32[2,4,4] f32[4,4] f32[4,1]", " add ", true},
+      {bump, "f32[3,37]", " neg ", false},
+  };
+  for (size_t i = 0; i < LK_COUNT(rows); i++) {
+    const char *ops = check_formula(rows[i].build, rows[i].inputs, LK_F32);
+    expect((strstr(ops, rows[i].op) != NULL) == rows[i].runs, "row %zu ran:%s", i, ops);
+    if (lk_cpu_runs_bf16()) check_formula(rows[i].build, rows[i].inputs, LK_BF16);
+  }
+}
+
+/* ---- Random graphs, in which every value is [4,4,4,4], so that any op can follow any other ----
+ */
+
+enum { SIDE = 4, RANDOM_NODES = 14, RANDOM_GRAPHS = 300 };
+static uint64_t graph_seed, draw_count;
+
+static int draw(int count) {
+  return (int)(lk_random(graph_seed, draw_count++) % (uint64_t)count);
+}
+
+static lk_value random_view(lk_graph *g, lk_value x) {
+  int axis = draw(4);
+  int other = draw(4);
+  lk_shape whole = LK_SHAPE(SIDE, SIDE, SIDE, SIDE);
+  switch (draw(4)) {
+  case 0:
+    return lk_slice(g, x, axis, -1, INT64_MIN, -1);
+  case 1:
+    return lk_expand(g, lk_slice(g, x, axis, other, other + 1, 1), whole);
+  case 2:
+    x = lk_reshape(g, x, LK_SHAPE(2, 8, 16));
+    return lk_reshape(g, lk_move_axis(g, x, axis % 3, other % 3), whole);
+  default:
+    return lk_move_axis(g, x, axis, other);
+  }
+}
+
+static lk_value random_node(lk_graph *g, lk_value a, lk_value b, lk_value vector) {
+  int axis = draw(4);
+  lk_window same = {.size = {3, 3}, .pad_before = {1, 1}, .pad_after = {1, 1}};
+  switch (draw(14)) {
+  case 0:
+    return lk_mul(g, a, lk_tanh(g, b));
+  case 1:
+    return lk_scale(g, lk_matmul(g, a, b), 0.25);
+  case 2:
+    return lk_add(g, lk_matmul(g, lk_sigmoid(g, a), b), draw(2) ? vector : b);
+  case 3:
+    return lk_softmax(g, a, axis);
+  case 4:
+    return lk_sub(g, a, lk_reduce_mean(g, b, 1, &axis, true));
+  case 5:
+    a = lk_slice(g, a, axis, 0, 1, 1);
+    return lk_concat(g, 2, (lk_value[]){lk_slice(g, b, axis, 1, SIDE, 1), a}, axis);
+  case 6:
+    same.pad_after[0] = same.pad_after[1] = 2;
+    return lk_add(g, lk_conv(g, a, lk_scale(g, b, 0.125), vector, same, 1), a);
+  case 7:
+    return lk_average_pool(g, a, same);
+  case 8:
+    return lk_attention(g, a, b, a, 0.5, axis < 2);
+  case 9:
+    return lk_dropout(g, a, 0.25);
+  case 10:
+    return lk_add(g, a, b);
+  default:
+    return random_view(g, a);
+  }
+}
+
+/* A term of each input keeps every gradient well above the rounding of the others. */
+static lk_value random_graph(lk_graph *g, const lk_value *x) {
+  lk_value values[2 + RANDOM_NODES] = {x[0], x[1]};
+  draw_count = 0;
+  for (int count = 2; count < 2 + RANDOM_NODES; count++) {
+    lk_value recent = values[count - 1 - draw(2)];
+    lk_value any = values[draw(count)];
+    values[count] = random_node(g, recent, any, x[2]);
+    /* Values that keep growing would saturate what follows, and magnify its rounding. */
+    if (count % 3 == 0) values[count] = lk_tanh(g, values[count]);
+  }
+  return lk_add(g, values[RANDOM_NODES + 1], lk_add(g, lk_add(g, x[0], x[1]), x[2]));
+}
+
+static void random_graphs_keep_their_values(void **state) {
+  for (graph_seed = 0; graph_seed < RANDOM_GRAPHS; graph_seed++) {
+    bool is_low = graph_seed % 2 && lk_cpu_runs_bf16();
+    check_formula(random_graph, "f32[4,4,4,4]~-1:1 f32[4,4,4,4]~-1:1 f32[4]~-1:1",
+                  is_low ? LK_BF16 : LK_F32);
+    clean_up(state);
+  }
+}
+
+/* ---- Lanes ---- */
+
+static lk_handle touching(lk_lane lane, bool writes, size_t begin, size_t end) {
+  lk_access *access = test_memory(1, sizeof *access);
+  *access = (lk_access){true, writes, LK_WORKSPACE, begin, {begin, end}};
+  return (lk_handle){.kind = LK_LAUNCH, .lane = lane, .access_count = 1, .accesses = access};
+}
+
+static void lanes_wait_only_for_what_they_touch(void **state) {
+  lk_handle handles[] = {
+      touching(LK_LANE_COMPUTE, true, 0, 8),        touching(LK_LANE_COMPUTE, true, 8, 16),
+      touching(LK_LANE_COMMUNICATION, false, 0, 8), touching(LK_LANE_COMPUTE, false, 0, 8),
+      touching(LK_LANE_COMPUTE, true, 4, 12),       touching(LK_LANE_COMPUTE, true, 0, 8),
+  };
+  lk_order_lanes(handles, LK_COUNT(handles));
+  assert_int_equal(handles[2].waits[LK_LANE_COMPUTE], handles[0].event);
+  assert_int_equal(handles[4].waits[LK_LANE_COMMUNICATION], handles[2].event);
+  expect(handles[0].event != LK_NO_EVENT && handles[2].event != LK_NO_EVENT, "an event is missing");
+  assert_int_equal(handles[1].event, LK_NO_EVENT);
+  assert_int_equal(handles[3].waits[LK_LANE_COMMUNICATION], LK_NO_EVENT);
+  assert_int_equal(handles[5].waits[LK_LANE_COMMUNICATION], LK_NO_EVENT);
+}
+
+int main(void) {
+  const struct CMUnitTest tests[] = {
+      TEST(patterns_fire_and_near_misses_do_not),
+      TEST(random_graphs_keep_their_values),
+      TEST(lanes_wait_only_for_what_they_touch),
+  };
+  return cmocka_run_group_tests(tests, NULL, NULL);
+}
