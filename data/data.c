@@ -115,7 +115,7 @@ static lk_status add_archive(lk_data *data, const char *path) {
   lk_mapping bytes = {0};
   LK_TRY(map_file(data, path, &bytes));
   LK_REQUIRE(lk_is_zip(bytes), "%s is not an .npz; give a single array as NAME=%s", path, path);
-  return lk_context(lk_parse_npz(bytes, data, add_array), "%s", path);
+  return lk_parse_npz(path, bytes, data, add_array);
 }
 
 static lk_status remember(lk_data *data, const char *source, const char *path) {
@@ -138,6 +138,8 @@ lk_status lk_data_add(lk_data *data, const char *source) {
     LK_TRY(lk_is_folder(source) ? add_folder(data, source) : add_archive(data, source));
     return remember(data, source, source);
   }
+  LK_REQUIRE(equals > source, "the array in '%s' needs a name before the '='", source);
+  LK_REQUIRE(lk_exists(equals + 1), "cannot find %s, as a path or as NAME=FILE", source);
   lk_tensor tensor = {0};
   LK_TRY(read_array(data, equals + 1, &tensor));
   LK_TRY(add_array(data, lk_path_of("%.*s", (int)(equals - source), source).text, LK_OK, &tensor));

@@ -21,11 +21,12 @@ lk_status lk_parse_idx(lk_mapping bytes, lk_arena *arena, lk_tensor *out);
 bool lk_is_gzip(lk_mapping bytes);
 lk_status lk_gunzip(lk_mapping bytes, lk_arena *arena, lk_mapping *out);
 
-/* Calls `found` for each .npy in the archive, with the status of parsing it. */
+/* Calls `found` for each .npy in the archive, with the status of parsing it. Since a message may
+ * be kept for later, these do start with `path`. */
 typedef lk_status lk_array_found(lk_data *data, const char *name, lk_status parsed,
                                  const lk_tensor *tensor);
 bool lk_is_zip(lk_mapping bytes);
-lk_status lk_parse_npz(lk_mapping bytes, lk_data *data, lk_array_found *found);
+lk_status lk_parse_npz(const char *path, lk_mapping bytes, lk_data *data, lk_array_found *found);
 
 /* Replaces the file whole or not at all. */
 lk_status lk_write_npz(const char *path, int count, const lk_array *arrays);

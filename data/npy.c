@@ -27,6 +27,7 @@ static const char *value_of(const char *header, const char *key) {
 
 static lk_status parse_dtype(const char *text, lk_dtype *out) {
   LK_REQUIRE(strncmp(text, "|O", 2) != 0, "it holds pickled Python objects: save a numeric array");
+  LK_REQUIRE(text[0] != '[', "it holds records with named fields: save each field as an array");
   int length = (int)strcspn(text, "'\"");
   for (lk_dtype dtype = LK_F32; length == 3 && dtype <= LK_BOOL; dtype++) {
     if (!codes[dtype] || strncmp(text + 1, codes[dtype], 2) != 0) continue;
@@ -55,7 +56,10 @@ lk_status lk_parse_npy(lk_mapping bytes, lk_arena *arena, lk_tensor *out) {
   enum { LENGTH_AT = MAGIC_BYTES + 2 };
   LK_REQUIRE(lk_is_npy(bytes) && bytes.bytes >= LENGTH_AT + sizeof(uint32_t),
              "it is not an .npy file, or is cut short");
-  lk_dtype length_type = bytes.data[MAGIC_BYTES] == 1 ? LK_U16 : LK_U32;
+  int version = bytes.data[MAGIC_BYTES];
+  LK_REQUIRE(version >= 1 && version <= 3, "it has .npy version %d, and Lockstep reads 1 to 3",
+             version);
+  lk_dtype length_type = version == 1 ? LK_U16 : LK_U32;
   size_t length = (size_t)lk_load_integer(bytes.data + LENGTH_AT, length_type, 0);
   size_t start = LENGTH_AT + lk_dtype_size(length_type);
   LK_REQUIRE(length <= MAX_HEADER_BYTES, "its header is longer than %d bytes", MAX_HEADER_BYTES);
@@ -68,9 +72,10 @@ lk_status lk_parse_npy(lk_mapping bytes, lk_arena *arena, lk_tensor *out) {
   const char *descr = value_of(header, "descr");
   LK_TRY(parse_dtype(descr, &type.dtype));
   LK_TRY(parse_shape(value_of(header, "shape"), &type.shape));
+  char column_major = value_of(header, "fortran_order")[0];
+  LK_REQUIRE(column_major == 'T' || column_major == 'F', "its header has no fortran_order");
   lk_mapping elements = {bytes.data + start + length, bytes.bytes - start - length};
-  return lk_adopt_elements(elements, type, descr[0] == '>',
-                           value_of(header, "fortran_order")[0] == 'T', arena, out);
+  return lk_adopt_elements(elements, type, descr[0] == '>', column_major == 'T', arena, out);
 }
 
 lk_status lk_format_npy_header(const lk_type *type, char *header) {

@@ -9,6 +9,7 @@ bool lk_is_zip(lk_mapping bytes) {
 }
 
 typedef struct archive {
+  const char *path;
   lk_mapping bytes;
   zip_source_t *source;
   zip_t *zip;
@@ -54,27 +55,28 @@ static lk_status parse_entry(const archive *from, const zip_stat_t *entry, lk_ar
 static lk_status parse_entries(const archive *from, lk_data *data, lk_array_found *found) {
   for (zip_int64_t index = 0; index < zip_get_num_entries(from->zip, 0); index++) {
     zip_stat_t entry;
-    LK_REQUIRE(zip_stat_index(from->zip, (zip_uint64_t)index, 0, &entry) == 0, "%s",
+    LK_REQUIRE(zip_stat_index(from->zip, (zip_uint64_t)index, 0, &entry) == 0, "%s: %s", from->path,
                zip_strerror(from->zip));
     if (!lk_ends_with(entry.name, ".npy")) continue;
     lk_path name = lk_path_of("%.*s", (int)(strlen(entry.name) - strlen(".npy")), entry.name);
     lk_tensor tensor = {0};
-    lk_status parsed =
-        lk_context(parse_entry(from, &entry, &data->arena, &tensor), "%s", entry.name);
+    lk_status parsed = lk_context(parse_entry(from, &entry, &data->arena, &tensor), "%s: %s",
+                                  from->path, entry.name);
     LK_TRY(found(data, name.text, parsed, &tensor));
   }
   return LK_OK;
 }
 
-lk_status lk_parse_npz(lk_mapping bytes, lk_data *data, lk_array_found *found) {
+lk_status lk_parse_npz(const char *path, lk_mapping bytes, lk_data *data, lk_array_found *found) {
   zip_error_t error;
   zip_error_init(&error);
-  archive from = {.bytes = bytes,
+  archive from = {.path = path,
+                  .bytes = bytes,
                   .source = zip_source_buffer_create(bytes.data, bytes.bytes, 0, &error)};
   if (from.source) from.zip = zip_open_from_source(from.source, ZIP_RDONLY, &error);
-  lk_status status =
-      from.zip ? parse_entries(&from, data, found)
-               : lk_fail(LK_INVALID, "it is cut short or damaged: %s", zip_error_strerror(&error));
+  lk_status status = from.zip ? parse_entries(&from, data, found)
+                              : lk_fail(LK_INVALID, "%s is cut short or damaged: %s", path,
+                                        zip_error_strerror(&error));
   if (from.zip) {
     zip_discard(from.zip);
   } else {
