@@ -3,10 +3,21 @@
 #include "onnx/draft.h"
 #include "runtime/file.h"
 
+#include <jansson.h>
 #include <libgen.h>
 
 /* Protobuf's readers stop at 2 GiB. */
 #define INLINE_LIMIT ((size_t)1800 << 20)
+
+/* ONNX has one set of names for inputs, weights and outputs. */
+static lk_status check_output_name(const lk_onnx_draft *draft, const lk_result *result) {
+  for (lk_value value = 1; value < draft->graph->value_count; value++) {
+    const char *name = draft->names[value];
+    LK_REQUIRE(value == result->value || !name || strcmp(name, result->name) != 0,
+               "the output '%s' has the name of an input or weight: give it another", name);
+  }
+  return LK_OK;
+}
 
 /* Leaves keep their names, and an output gives its own to the value unless that has one. */
 static lk_status name_values(lk_onnx_draft *draft) {
@@ -20,6 +31,8 @@ static lk_status name_values(lk_onnx_draft *draft) {
       draft->names[value] = (char *)node->name;
   }
   for (int i = 0; i < graph->result_count; i++)
+    LK_TRY(check_output_name(draft, &graph->results[i]));
+  for (int i = 0; i < graph->result_count; i++)
     if (!draft->names[graph->results[i].value])
       draft->names[graph->results[i].value] = (char *)graph->results[i].name;
   for (lk_value value = 1; value < graph->value_count; value++)
@@ -28,13 +41,15 @@ static lk_status name_values(lk_onnx_draft *draft) {
   return LK_OK;
 }
 
-static Pb__Value *describe_value(lk_onnx_draft *draft, const char *name, const lk_type *type) {
+/* Runtimes take equal symbols for equal dims, and axis 0 is sure to be the batch in inputs only. */
+static Pb__Value *describe_value(lk_onnx_draft *draft, const char *name, const lk_type *type,
+                                 bool is_input) {
   Pb__Shape shape = PB__SHAPE__INIT;
   for (int axis = 0; axis < type->shape.rank; axis++) {
     Pb__Dim dim = PB__DIM__INIT;
     dim.value = type->shape.dims[axis];
     dim.has_value = dim.value != LK_UNKNOWN;
-    if (!dim.has_value && axis == 0) dim.symbol = "batch";
+    if (!dim.has_value && axis == 0 && is_input) dim.symbol = "batch";
     lk_onnx_append(draft, (void *)&shape.dims, &shape.n_dims,
                    lk_onnx_copy(draft, &dim, sizeof dim));
   }
@@ -57,7 +72,7 @@ static lk_status add_node(lk_onnx_draft *draft, const lk_node *node) {
   lk_tensor tensor = lk_constant_of(draft->graph, value);
   if (node->op == &lk_op_input) {
     lk_onnx_append(draft, (void *)&proto->inputs, &proto->n_inputs,
-                   describe_value(draft, node->name, &tensor.type));
+                   describe_value(draft, node->name, &tensor.type, true));
   } else if (node->op == &lk_op_weight) {
     tensor.data = draft->graph->weights[node->attrs.index].data;
     lk_onnx_append(draft, (void *)&proto->initializers, &proto->n_initializers,
@@ -82,7 +97,28 @@ static void add_output(lk_onnx_draft *draft, const lk_result *result) {
   }
   const lk_type *type = &lk_info(draft->graph, result->value)->type;
   lk_onnx_append(draft, (void *)&proto->outputs, &proto->n_outputs,
-                 describe_value(draft, result->name, type));
+                 describe_value(draft, result->name, type, false));
+}
+
+/* Dropout leaves its rate behind when it goes, and runtimes warn of each unread constant. */
+static lk_status drop_unread_constants(Pb__Graph *proto) {
+  json_t *read = json_object();
+  int failed = !read;
+  for (size_t i = 0; i < proto->n_outputs; i++)
+    failed |= json_object_set_new_nocheck(read, proto->outputs[i]->name, json_true());
+  for (size_t i = 0; i < proto->n_nodes; i++)
+    for (size_t k = 0; k < proto->nodes[i]->n_inputs; k++)
+      failed |= json_object_set_new_nocheck(read, proto->nodes[i]->inputs[k], json_true());
+  size_t kept = 0;
+  for (size_t i = 0; i < proto->n_nodes; i++) {
+    Pb__Node *node = proto->nodes[i];
+    if (strcmp(node->op_type, "Constant") != 0 || json_object_get(read, node->outputs[0]))
+      proto->nodes[kept++] = node;
+  }
+  proto->n_nodes = kept;
+  json_decref(read);
+  LK_ALLOCATED(!failed);
+  return LK_OK;
 }
 
 static void add_entry(lk_onnx_draft *draft, Pb__Entry ***entries, size_t *count, const char *key,
@@ -163,6 +199,8 @@ static lk_status write_model(lk_onnx_draft *draft, const char *path, size_t inli
     LK_TRY(add_node(draft, draft->graph->nodes[i]));
   for (int i = 0; i < draft->graph->result_count; i++)
     add_output(draft, &draft->graph->results[i]);
+  LK_ALLOCATED(!draft->out_of_memory);
+  if (draft->purpose == LK_FOR_INFERENCE) LK_TRY(drop_unread_constants(&draft->proto));
 
   Pb__Model model = PB__MODEL__INIT;
   model.has_ir_version = true;

@@ -58,7 +58,10 @@ static lk_status read_window(const lk_onnx_call *call, lk_value image, lk_value 
   LK_TRY(read_pairs(call, "pads", 2, (int64_t *[]){window->pad_before, window->pad_after}));
   const char *mode = lk_text_attribute(call->proto, "auto_pad", "NOTSET");
   bool is_upper = strcmp(mode, "SAME_UPPER") == 0;
-  for (int axis = 0; axis < 2 && (is_upper || strcmp(mode, "SAME_LOWER") == 0); axis++)
+  bool keeps_size = is_upper || strcmp(mode, "SAME_LOWER") == 0;
+  LK_REQUIRE(keeps_size || !mode[0] || strcmp(mode, "NOTSET") == 0 || strcmp(mode, "VALID") == 0,
+             "its auto_pad, '%s', is not one of ONNX's", mode);
+  for (int axis = 0; axis < 2 && keeps_size; axis++)
     pad_to_keep_size(window, axis, lk_dim(call->g, image, 2 + axis), is_upper);
   return LK_OK;
 }
@@ -77,6 +80,7 @@ static lk_status lower_conv(const lk_onnx_call *call) {
 static lk_status lower_pool(const lk_onnx_call *call) {
   lk_value image = as_image(call->g, call->inputs[0]);
   lk_attrs attrs = {0};
+  LK_REQUIRE(lk_find_attribute(call->proto, "kernel_shape"), "it has no kernel_shape");
   LK_TRY(read_window(call, image, LK_NO_VALUE, &attrs.window));
   return give_like_input(call, lk_emit(call->g, call->op->same, &attrs, LK_INPUTS(image)));
 }

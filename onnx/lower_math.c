@@ -36,6 +36,14 @@ static lk_status lower_mod(const lk_onnx_call *call) {
                       truncates ? lk_sub(g, a, lk_mul(g, lk_div(g, a, b), b)) : lk_mod(g, a, b));
 }
 
+/* The result has the base's type, and our op takes floats only. */
+static lk_value any_power(lk_graph *g, lk_value base, lk_value exponent) {
+  lk_dtype dtype = lk_dtype_of(g, base);
+  lk_dtype real = lk_is_float(dtype) ? dtype : LK_F64;
+  lk_value real_base = lk_cast(g, base, real);
+  return lk_cast(g, lk_pow(g, real_base, lk_cast(g, exponent, real)), dtype);
+}
+
 /* Squares and cubes, which norms and GELU are spelled with, are far cheaper as products. */
 static lk_status lower_pow(const lk_onnx_call *call) {
   lk_graph *g = call->g;
@@ -45,8 +53,7 @@ static lk_status lower_pow(const lk_onnx_call *call) {
       exponent.data && lk_size(&exponent) == 1 && exponent.type.shape.rank <= lk_rank_of(g, base);
   double power = is_scalar ? lk_get(&exponent, 0) : 0;
   if (power != 2 && power != 3)
-    return lk_onnx_give(call,
-                        lk_pow(g, base, lk_cast(g, lk_onnx_input(call, 1), lk_dtype_of(g, base))));
+    return lk_onnx_give(call, any_power(g, base, lk_onnx_input(call, 1)));
   lk_value square = lk_mul(g, base, base);
   return lk_onnx_give(call, power == 2 ? square : lk_mul(g, square, base));
 }

@@ -2,6 +2,7 @@
 #include "onnx/lower.h"
 
 #include <inttypes.h>
+#include <math.h>
 
 static lk_status shape_input(const lk_onnx_call *call, int index, lk_shape *out) {
   lk_integers dims;
@@ -35,6 +36,29 @@ static lk_status lower_constant_of_shape(const lk_onnx_call *call) {
   return lk_onnx_give(
       call,
       lk_expand(call->g, lk_constant(call->g, value.type.dtype, (lk_shape){0}, value.data), shape));
+}
+
+/* Positions, as in torch.arange(length). They are worked out in double, and so exact to 2^53. */
+static lk_status lower_range(const lk_onnx_call *call) {
+  enum { MAX_COUNT = 1 << 26 };
+  double start = 0;
+  double limit = NAN;
+  double delta = NAN;
+  LK_TRY(lk_onnx_scalar(call, 0, "start", &start));
+  LK_TRY(lk_onnx_scalar(call, 1, "limit", &limit));
+  LK_TRY(lk_onnx_scalar(call, 2, "delta", &delta));
+  lk_dtype dtype = lk_dtype_of(call->g, call->inputs[0]);
+  double count = ceil((limit - start) / delta);
+  LK_REQUIRE(delta != 0 && count <= MAX_COUNT,
+             "it needs a limit and a delta that give at most %d elements", MAX_COUNT);
+  if (!lk_is_float(dtype) && fmax(fabs(start), fabs(limit)) >= 0x1p53)
+    return lk_fail(LK_UNSUPPORTED, "it is supported on integers below 2^53 only");
+  lk_tensor range = {{dtype, LK_SHAPE((int64_t)fmax(count, 0))}, NULL};
+  range.data = lk_arena_alloc(call->g->arena, lk_type_bytes(&range.type), 1);
+  LK_ALLOCATED(range.data);
+  for (size_t i = 0; i < lk_size(&range); i++)
+    lk_set(&range, i, start + (double)i * delta);
+  return lk_onnx_give(call, lk_graph_add_constant(call->g, &range.type, range.data));
 }
 
 static lk_status lower_reshape(const lk_onnx_call *call) {
@@ -221,6 +245,7 @@ static lk_status lower_sequence_at(const lk_onnx_call *call) {
 const lk_onnx_op lk_onnx_shape_ops[] = {
     {"Shape", lower_shape},
     {"ConstantOfShape", lower_constant_of_shape},
+    {"Range", lower_range},
     {"Reshape", lower_reshape},
     {"Expand", lower_expand},
     {"Flatten", lower_flatten},

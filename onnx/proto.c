@@ -67,18 +67,28 @@ static bool stays_in_folder(const char *location) {
   return location[0] != '/' && !strstr(framed.text, "/../");
 }
 
+/* Leaves `*out` alone if the entry is absent. */
+static lk_status read_size(const Pb__Tensor *proto, const char *key, size_t *out) {
+  const char *text = lk_find_entry(proto->n_external_data, proto->external_data, key);
+  if (!text) return LK_OK;
+  LK_REQUIRE(text[0] && !text[strspn(text, "0123456789")],
+             "its external data's %s, '%s', is no count of bytes", key, text);
+  *out = strtoull(text, NULL, 10);
+  return LK_OK;
+}
+
 static lk_status read_external(const Pb__Tensor *proto, const char *folder, lk_arena *arena,
                                lk_tensor *out) {
   const char *location = lk_find_entry(proto->n_external_data, proto->external_data, "location");
-  const char *offset_text = lk_find_entry(proto->n_external_data, proto->external_data, "offset");
-  const char *length_text = lk_find_entry(proto->n_external_data, proto->external_data, "length");
   LK_REQUIRE(folder && location, "its data is external, where none can be");
   LK_REQUIRE(stays_in_folder(location), "its data, '%s', lies outside the model's folder",
              location);
   size_t bytes = lk_type_bytes(&out->type);
-  size_t offset = offset_text ? strtoull(offset_text, NULL, 10) : 0;
-  LK_REQUIRE(!length_text || strtoull(length_text, NULL, 10) == bytes,
-             "its external data has the wrong length");
+  size_t offset = 0;
+  size_t length = bytes;
+  LK_TRY(read_size(proto, "offset", &offset));
+  LK_TRY(read_size(proto, "length", &length));
+  LK_REQUIRE(length == bytes, "its external data has the wrong length");
 
   lk_path path = lk_path_of("%s/%s", folder, location);
   lk_mapping file;

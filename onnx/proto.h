@@ -14,13 +14,14 @@ enum { LK_OLDEST_OPSET = 9, LK_NEWEST_OPSET = 26 };
 /* The model's metadata entry that names the parameters to train, one per line. */
 #define LK_TRAINABLE_KEY "lockstep.trainable"
 
+/* ONNX's own codes. */
 enum {
   LK_ATTRIBUTE_REAL = 1,
-  LK_ATTRIBUTE_INTEGER,
-  LK_ATTRIBUTE_TEXT,
-  LK_ATTRIBUTE_TENSOR,
-  LK_ATTRIBUTE_REALS,
-  LK_ATTRIBUTE_INTEGERS
+  LK_ATTRIBUTE_INTEGER = 2,
+  LK_ATTRIBUTE_TEXT = 3,
+  LK_ATTRIBUTE_TENSOR = 4,
+  LK_ATTRIBUTE_REALS = 6,
+  LK_ATTRIBUTE_INTEGERS = 7
 };
 enum { LK_DATA_IS_EXTERNAL = 1 };
 

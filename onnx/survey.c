@@ -1,5 +1,7 @@
 #include "onnx/survey.h"
 
+#include "runtime/file.h"
+
 #include <ctype.h>
 #include <stdlib.h>
 
@@ -28,7 +30,8 @@ static int read_kinds(lk_survey *survey, size_t count, Pb__Value *const *values)
   for (size_t i = 0; i < count; i++) {
     const char *kind = lk_find_entry(values[i]->n_metadata, values[i]->metadata, KIND_KEY);
     if (!kind) continue;
-    lk_initializer_role role = strcmp(kind, "PARAMETER") == 0 ? LK_IS_PARAMETER : LK_IS_BUFFER;
+    bool trains = survey->source == LK_BY_DYNAMO && strcmp(kind, "PARAMETER") == 0;
+    lk_initializer_role role = trains ? LK_IS_PARAMETER : LK_IS_BUFFER;
     if (strcmp(kind, "CONSTANT_TENSOR") == 0) role = LK_IS_CONSTANT;
     failed |= set_role(survey, values[i]->name, strlen(values[i]->name), role);
   }
@@ -45,7 +48,7 @@ lk_status lk_survey_model(const Pb__Model *model, lk_survey *out) {
   if (list) out->source = LK_BY_LIST;
 
   int failed = !out->roles;
-  if (out->source == LK_BY_DYNAMO) failed |= read_kinds(out, graph->n_values, graph->values);
+  if (signature_of(graph)) failed |= read_kinds(out, graph->n_values, graph->values);
   for (size_t length = 0; list && *list; list += length + (list[length] != '\0')) {
     length = strcspn(list, "\n");
     failed |= set_role(out, list, length, LK_IS_PARAMETER);
@@ -63,17 +66,21 @@ lk_initializer_role lk_role_of(const lk_survey *survey, const char *name, const 
   if (!lk_is_float(type->dtype)) return LK_IS_CONSTANT;
   const json_t *role = json_object_get(survey->roles, name);
   if (role) return (lk_initializer_role)json_integer_value(role);
-  /* TorchScript keeps its constants in nodes. Other writers keep rates and exponents here. */
-  if (survey->source == LK_BY_TORCHSCRIPT) return LK_IS_PARAMETER;
-  if (survey->source == LK_BY_DYNAMO || type->shape.rank == 0) return LK_IS_CONSTANT;
+  /* TorchScript and Lockstep keep their constants in nodes. Other writers keep rates and exponents
+   * here, and dynamo tags whatever is not one. */
+  const char *producer = survey->model->producer_name;
+  bool stores_weights_only = strcmp(producer, "pytorch") == 0 || strcmp(producer, "lockstep") == 0;
+  if (signature_of(survey->model->graph) || (type->shape.rank == 0 && !stores_weights_only))
+    return LK_IS_CONSTANT;
   return survey->source == LK_BY_LIST ? LK_IS_BUFFER : LK_IS_PARAMETER;
 }
 
-/* TorchScript's own values are named by a path or a number. */
+/* TorchScript's own values are named by a path or a number. A parameter's name may start with one,
+ * as "0.weight" does in an nn.Sequential. */
 bool lk_is_merged_parameter(const lk_survey *survey, const Pb__Node *node) {
   const char *name = node->outputs[0];
   return survey->source == LK_BY_TORCHSCRIPT && is_op(node, "Identity") && name[0] != '/' &&
-         !isdigit((unsigned char)name[0]);
+         name[strspn(name, "0123456789")] != '\0';
 }
 
 /* ---- Objections ---- */
@@ -100,10 +107,25 @@ static bool some_node_reads(const Pb__Graph *graph, const char *placeholder, siz
   return false;
 }
 
-/* A tied or unused parameter lacks an initializer too, but then no node came from reading it. */
-static void find_lost_parameters(const Pb__Graph *graph, lk_text *lost) {
+/* The optimizer drops a bias of zeros by rewriting its layer's node, which then names no source. */
+static bool is_dropped_bias(const Pb__Graph *graph, const char *name, size_t length) {
+  if (!lk_ends_with(lk_path_of(".%.*s", (int)length, name).text, ".bias")) return false;
+  lk_path weight = lk_path_of("%.*sweight", (int)(length - strlen("bias")), name);
+  for (size_t i = 0; i < graph->n_nodes; i++) {
+    const Pb__Node *node = graph->nodes[i];
+    if (node->n_inputs > 1 && strcmp(node->inputs[1], weight.text) == 0 &&
+        !lk_find_entry(node->n_metadata, node->metadata, SOURCE_NODE_KEY))
+      return true;
+  }
+  return false;
+}
+
+/* Returns whether any parameter lacks an initializer. A tied or unused one does too, harmlessly,
+ * but then no node came from reading it. */
+static bool find_lost_parameters(const Pb__Graph *graph, lk_text *faults) {
   static const char marker[] = ": PARAMETER target='";
   const char *signature = signature_of(graph);
+  bool lacks_any = false;
   for (const char *found = signature; (found = strstr(found, marker));) {
     const char *placeholder = found;
     while (placeholder > signature && !isspace((unsigned char)placeholder[-1]))
@@ -111,26 +133,50 @@ static void find_lost_parameters(const Pb__Graph *graph, lk_text *lost) {
     size_t placeholder_length = (size_t)(found - placeholder);
     found += strlen(marker);
     size_t length = strcspn(found, "'");
-    if (!has_initializer(graph, found, length) &&
-        some_node_reads(graph, placeholder, placeholder_length)) {
-      lk_text_add(lost, "; ", "the parameter '%.*s' was merged with another or folded away",
+    if (has_initializer(graph, found, length)) continue;
+    lacks_any = true;
+    if (some_node_reads(graph, placeholder, placeholder_length) ||
+        is_dropped_bias(graph, found, length)) {
+      lk_text_add(faults, "; ", "the parameter '%.*s' was merged with another or folded away",
                   (int)length, found);
-      return;
+      break;
     }
+  }
+  return lacks_any;
+}
+
+/* Dynamo leaves shapes and rates untagged too. So integers are never suspected of coming from a
+ * parameter, and single numbers only where one is missing. */
+static bool is_folded(const lk_survey *survey, const Pb__Tensor *tensor, bool lacks_parameter) {
+  if (!lk_is_float(lk_dtype_from_onnx(tensor->data_type))) return false;
+  if (survey->source != LK_BY_DYNAMO) return starts_with(tensor->name, "onnx::");
+  return !json_object_get(survey->roles, tensor->name) && (tensor->n_dims > 0 || lacks_parameter);
+}
+
+static void find_folded_parameters(const lk_survey *survey, bool lacks_parameter, lk_text *faults) {
+  const Pb__Graph *graph = survey->model->graph;
+  for (size_t i = 0; i < graph->n_initializers; i++) {
+    if (!is_folded(survey, graph->initializers[i], lacks_parameter)) continue;
+    const char *name = graph->initializers[i]->name;
+    const char *what = starts_with(name, "onnx::Conv")
+                           ? "batch norm was folded into convolutions"
+                           : "the exporter folded weights into new values";
+    lk_text_add(faults, "; ", "%s, such as '%s'", what, name);
+    return;
   }
 }
 
-static void find_folded_parameters(const lk_survey *survey, lk_text *faults) {
-  const Pb__Graph *graph = survey->model->graph;
-  for (size_t i = 0; i < graph->n_initializers; i++) {
-    const char *name = graph->initializers[i]->name;
-    bool is_untagged = survey->source == LK_BY_DYNAMO && !json_object_get(survey->roles, name);
-    if (!is_untagged && !starts_with(name, "onnx::")) continue;
-    const char *what = starts_with(name, "onnx::Conv")
-                           ? "batch norm was folded into convolutions"
-                           : "the exporter folded values into nameless copies";
-    lk_text_add(faults, "; ", "%s, such as '%s'", what, name);
-    return;
+/* An optimizer that ran after the export keeps the list, but not what it names. */
+static void find_stale_names(const lk_survey *survey, const lk_graph *imported, lk_text *faults) {
+  json_t *roles = survey->roles;
+  for (void *item = json_object_iter(roles); item; item = json_object_iter_next(roles, item)) {
+    const char *name = json_object_iter_key(item);
+    bool is_listed = name[0] && json_integer_value(json_object_iter_value(item)) == LK_IS_PARAMETER;
+    if (is_listed && lk_find_weight(imported, name) < 0) {
+      lk_text_add(faults, "; ", LK_TRAINABLE_KEY " names '%s', which is no weight of the file",
+                  name);
+      return;
+    }
   }
 }
 
@@ -146,12 +192,12 @@ static const char *objection_to(const lk_survey *survey, lk_graph *imported) {
   lk_text faults = {0};
   if (norms && !training_norms)
     lk_text_add(&faults, "; ", "every batch norm is in eval mode, and would stay frozen");
-  find_folded_parameters(survey, &faults);
-  if (survey->source == LK_BY_DYNAMO) {
-    if (!norms && strstr(signature_of(graph), "running_mean'"))
-      lk_text_add(&faults, "; ", "batch norm was folded into convolutions");
-    find_lost_parameters(graph, &faults);
-  }
+  bool by_dynamo = survey->source == LK_BY_DYNAMO;
+  if (by_dynamo && !norms && strstr(signature_of(graph), "running_mean'"))
+    lk_text_add(&faults, "; ", "batch norm was folded into convolutions");
+  bool lacks_parameter = by_dynamo && find_lost_parameters(graph, &faults);
+  find_folded_parameters(survey, lacks_parameter, &faults);
+  if (survey->source == LK_BY_LIST) find_stale_names(survey, imported, &faults);
   return faults.length ? lk_graph_copy_text(imported, faults.text) : NULL;
 }
 
@@ -198,13 +244,19 @@ static void find_copies(lk_graph *graph, lk_text *remarks) {
   }
 }
 
+static bool has_input(const Pb__Node *node, size_t index) {
+  return index < node->n_inputs && node->inputs[index][0];
+}
+
 void lk_judge_export(const lk_survey *survey, lk_graph *graph) {
   const Pb__Graph *proto = survey->model->graph;
   size_t dropouts = 0;
   size_t modeless = 0;
   for (size_t i = 0; i < proto->n_nodes; i++) {
-    dropouts += is_op(proto->nodes[i], "Dropout");
-    modeless += is_op(proto->nodes[i], "Dropout") && proto->nodes[i]->n_inputs == 2;
+    const Pb__Node *node = proto->nodes[i];
+    if (!is_op(node, "Dropout")) continue;
+    dropouts++;
+    modeless += has_input(node, 1) && !has_input(node, 2);
   }
   lk_text remarks = {0};
   if (modeless)
