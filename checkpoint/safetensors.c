@@ -45,7 +45,7 @@ lk_status lk_safetensors_find(const lk_safetensors *file, const char *name, cons
   json_int_t end = 0;
   LK_REQUIRE(json_unpack(entry, "{s:s, s:o, s:[II]}", "dtype", &dtype, "shape", &dims,
                          "data_offsets", &begin, &end) == 0 &&
-                 json_array_size(dims) <= LK_MAX_RANK,
+                 json_is_array(dims) && json_array_size(dims) <= LK_MAX_RANK,
              "%s describes '%s' wrongly", path, name);
   lk_type type = {float_dtype_named(dtype), {.rank = (int)json_array_size(dims)}};
   for (int axis = 0; axis < type.shape.rank; axis++)
@@ -60,13 +60,12 @@ lk_status lk_safetensors_find(const lk_safetensors *file, const char *name, cons
   return LK_OK;
 }
 
-/* Returns NULL if a name is not UTF-8, or without memory. */
-static char *header_text(const lk_tensor_source *source) {
-  /* Hugging Face's loaders want to be told that the layouts are PyTorch's. */
-  json_t *header = json_pack("{s:{s:s}}", "__metadata__", "format", "pt");
+static lk_status describe_tensors(const lk_tensor_source *source, json_t *header) {
   json_int_t offset = 0;
   int failed = 0;
   for (int i = 0; i < source->count; i++) {
+    const char *name = source->tensors[i].name;
+    LK_REQUIRE(!json_object_get(header, name), "the name '%s' would be used twice", name);
     const lk_shape *shape = &source->tensors[i].shape;
     json_t *dims = json_array();
     for (int axis = 0; axis < shape->rank; axis++)
@@ -74,12 +73,25 @@ static char *header_text(const lk_tensor_source *source) {
     json_int_t end = offset + (json_int_t)(lk_elements(shape) * sizeof(float));
     json_t *entry =
         json_pack("{s:s, s:o, s:[II]}", "dtype", "F32", "shape", dims, "data_offsets", offset, end);
-    failed |= json_object_set_new(header, source->tensors[i].name, entry);
+    LK_ALLOCATED(entry);
+    LK_REQUIRE(json_object_set_new(header, name, entry) == 0, "the name '%s' is not UTF-8", name);
     offset = end;
   }
-  char *text = failed ? NULL : json_dumps(header, JSON_COMPACT);
+  LK_ALLOCATED(!failed);
+  return LK_OK;
+}
+
+/* The caller frees `*out`. */
+static lk_status header_text(const lk_tensor_source *source, char **out) {
+  /* Hugging Face's loaders want to be told that the layouts are PyTorch's. */
+  json_t *header = json_pack("{s:{s:s}}", "__metadata__", "format", "pt");
+  LK_ALLOCATED(header);
+  lk_status status = describe_tensors(source, header);
+  *out = status == LK_OK ? json_dumps(header, JSON_COMPACT) : NULL;
   json_decref(header);
-  return text;
+  LK_TRY(status);
+  LK_ALLOCATED(*out);
+  return LK_OK;
 }
 
 typedef struct output {
@@ -94,10 +106,10 @@ static void put(output *to, const void *data, size_t bytes) {
 }
 
 static void put_header(output *to, const lk_tensor_source *source) {
-  char *text = header_text(source);
-  if (!text) {
-    to->writer.status =
-        lk_fail(LK_INVALID, "cannot write %s: a tensor's name is not UTF-8", to->writer.path.text);
+  char *text = NULL;
+  lk_status status = header_text(source, &text);
+  if (status != LK_OK) {
+    to->writer.status = lk_context(status, "cannot write %s", to->writer.path.text);
     return;
   }
   uint64_t length = lk_round_up(strlen(text), sizeof length);
