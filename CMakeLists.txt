@@ -38,7 +38,9 @@ if(LOCKSTEP_WERROR)
 endif()
 if(LOCKSTEP_SANITIZE)
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
-  add_link_options(-fsanitize=address,undefined)
+  # UBSan's runtime loads the C++ library, and must find the one that oneDNN was built against.
+  get_filename_component(dnnl_folder ${DNNL_LIBRARY} DIRECTORY)
+  add_link_options(-fsanitize=address,undefined LINKER:-rpath,${dnnl_folder},--disable-new-dtags)
 endif()
 
 # What every part of the library is compiled and linked with.

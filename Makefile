@@ -4,7 +4,7 @@ PREFIX ?= /usr/local
 CMAKE_FLAGS ?=
 CMAKE := .deps/bin/cmake
 
-.PHONY: all configure test demo install clean
+.PHONY: all configure test demo lint parity bench install clean
 
 all: configure
 	$(CMAKE) --build --preset $(PRESET) --target lockstep_command fashion_net
@@ -16,6 +16,17 @@ test: configure
 demo: all
 	examples/demo.sh
 
+lint: all .lint/installed
+	tools/lint.sh
+
+# WORKLOADS="mlp resnet20" picks some; BENCH_FLAGS goes to bench/compare.py.
+parity: all .bench/export/installed
+	.bench/export/bin/python bench/compare.py parity $(WORKLOADS) $(BENCH_FLAGS)
+
+bench: all .bench/export/installed .bench/peer/installed
+	PEER_PYTHON=.bench/peer/bin/python \
+	  .bench/export/bin/python bench/compare.py speed $(WORKLOADS) $(BENCH_FLAGS)
+
 install: all
 	$(CMAKE) --install build --prefix "$(PREFIX)"
 
@@ -26,5 +37,9 @@ configure: .deps/installed
 	$(CMAKE) --preset $(PRESET) --log-level=WARNING $(CMAKE_FLAGS)
 
 .deps/installed: environment.yml
-	tools/make-environment.sh environment.yml .deps
+.lint/installed: .ci/environment.yml
+.bench/export/installed: bench/environment.yml
+.bench/peer/installed: bench/peer-environment.yml
+%/installed:
+	tools/make-environment.sh $^ $*
 	touch $@

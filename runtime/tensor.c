@@ -118,7 +118,7 @@ bool lk_same_strides(const lk_shape *shape, const lk_view *a, const lk_view *b) 
 }
 
 bool lk_view_is_dense(const lk_shape *shape, const lk_view *view) {
-  int order[LK_MAX_RANK];
+  int order[LK_MAX_RANK] = {0};
   lk_view_order(shape, view, order);
   lk_view dense = lk_dense_view(shape, order);
   return lk_same_strides(shape, view, &dense);

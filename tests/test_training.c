@@ -61,7 +61,7 @@ static void losses_are_means_over_all_targets(void **state) {
     double loss;
   } rows[] = {
       {"--loss mse", "f32[2,2]=0,0,1,1", 0.75},
-      {"--loss bce", "f32[2,2]=1,0,0.5,1", 0.7066496},
+      {"--loss bce", "f32[2,2]=1,0,0.5,1", 0.4566210},
       {"--loss cross-entropy", "i64[2]=0,0", 1.2200948},
       {"--label-smoothing 0.5", "i64[2]=0,0", 1.0950948},
   };

@@ -89,7 +89,7 @@ static bool is_read(const lk_graph *model, lk_value value) {
 static lk_status report(checker *self) {
   if (self->faults.length == 0) return LK_OK;
   lk_text names = {0};
-  for (int i = 0; self->lacks_array && i < self->data->array_count; i++)
+  for (int i = 0; self->data && i < self->data->array_count; i++)
     lk_text_add(&names, ", ", "'%s'", self->data->arrays[i].name);
   if (self->lacks_array)
     lk_text_add(&self->faults, "; ", "the data has %s", names.length ? names.text : "no arrays");

@@ -118,7 +118,8 @@ static void store_running_statistics(const sharing *pass) {
     int weight = from->results[i].weight;
     lk_value place = state_at(pass->g, lk_weight_location(pass->duty->layout, weight), LK_F32,
                               from->weights[weight].shape);
-    lk_emit(pass->g, &lk_op_store, NULL, LK_INPUTS(place, values[next++]));
+    lk_emit(pass->g, &lk_op_store, NULL, LK_INPUTS(place, values[next]));
+    next++;
   }
 }
 

@@ -7,7 +7,8 @@
 
 #include <stdlib.h>
 
-enum { Q, K, V, Y, DQ, DK, DV, TENSORS, DY = Y };
+enum { Q, K, V, Y, DQ, DK, DV, TENSORS };
+enum { DY = Y };
 enum { SCORES, MIX, DWEIGHTS, DQUERIES, DKEYS, DVALUES, PRODUCTS };
 enum { MIN_BLOCK = 64, MAX_BLOCK = 128 };
 

@@ -35,7 +35,7 @@ static void gradient_row(const lk_cpu_call *call, size_t row, float *sums) {
   size_t width = lk_row_width(call);
   lk_floats dy = lk_row_of(call, DY, row);
   lk_floats x = lk_row_of(call, X, row);
-  lk_floats addend = lk_row_of(call, ADDEND, row);
+  lk_floats addend = call->operands[ADDEND] ? lk_row_of(call, ADDEND, row) : lk_fp32(NULL);
   lk_floats dx = lk_row_of(call, DX, row);
   lk_floats scale = lk_fp32(call->operands[SCALE]);
   float mean = ((const float *)call->operands[STATISTICS])[2 * row];

@@ -126,7 +126,7 @@ void lk_run_tiles(const lk_tiling *tiling, const lk_cpu_call *call, void *const 
     size_t column = number % across * tiling->tile_columns;
     size_t row = number / across % down * tiling->tile_rows;
     size_t block = number / across / down;
-    char *corners[LK_WALK_TENSORS] = {NULL};
+    char *corners[LK_WALK_TENSORS] = {tensors[0]};
     for (int k = 0; k < tiling->tensor_count; k++) {
       const struct lk_walk_tensor *tensor = &walk->tensors[k];
       int64_t place = lk_view_locate(&walk->outer, &tensor->outer, block) +

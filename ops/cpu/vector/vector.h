@@ -78,9 +78,8 @@ LK_INLINE lk_floats lk_operand(const lk_cpu_call *call, int operand) {
   return (lk_floats){call->operands[operand], call->kernel->is_bf16[operand]};
 }
 
-/* Floats that are absent stay so. */
 LK_INLINE lk_floats lk_skip(lk_floats floats, int64_t count) {
-  if (floats.data) floats.data += count * (floats.is_bf16 ? 2 : 4);
+  floats.data += count * (floats.is_bf16 ? 2 : 4);
   return floats;
 }
 
