@@ -63,10 +63,11 @@ add_custom_command(
   VERBATIM)
 set_source_files_properties(${generated}/schema.pb-c.c PROPERTIES COMPILE_OPTIONS -w)
 
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}
   runtime/*.c collectives/*.c ops/*.c executor/*.c checkpoint/*.c onnx/*.c data/*.c trainer/*.c)
-file(GLOB vector_sources CONFIGURE_DEPENDS ops/cpu/vector/*.c)
+file(GLOB vector_sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} ops/cpu/vector/*.c)
 list(REMOVE_ITEM sources ${vector_sources})
+include(cmake/cuda.cmake)
 add_library(lockstep_objects OBJECT ${sources} ${generated}/schema.pb-c.c)
 target_link_libraries(lockstep_objects PRIVATE lockstep_context)
 set(objects $<TARGET_OBJECTS:lockstep_objects>)

@@ -3,6 +3,7 @@
 #ifndef LK_COLLECTIVES_COMM_H
 #define LK_COLLECTIVES_COMM_H
 
+#include "collectives/deadline.h"
 #include "runtime/base.h"
 
 typedef struct lk_comm lk_comm;
@@ -10,6 +11,8 @@ struct lk_comm {
   int rank, size;      /* Among all replicas. The rank decides which samples it gets. */
   int member, members; /* Within its group: the replicas that share memory. */
   int first_shard;     /* Member m of this group owns shard first_shard + m. */
+
+  /* These four work on the device's memory, on its communication lane. */
 
   /* out = the sum of every replica's `in`, the same on all. For short vectors. */
   lk_status (*all_reduce)(lk_comm *, const double *in, double *out, size_t count);
@@ -23,15 +26,24 @@ struct lk_comm {
 
   /* Waits for the group alone. */
   lk_status (*barrier)(lk_comm *);
+
+  /* all_reduce on host memory, done when it returns. */
+  lk_status (*sum_on_host)(lk_comm *, const double *in, double *out, size_t count);
+
+  /* For a wait on something else: pauses, and fails if a member has or the job's patience is over.
+   */
+  lk_status (*keep_waiting)(lk_comm *, lk_deadline *deadline, const char *for_what);
 };
+
+enum { LK_SHARD_GRAIN = 32 };
 
 /* The elements that the shards in `shards` cover, of `count` that are cut into `shard_count`. Cuts
  * fall between cache lines, so that no two owners write to one. */
 static inline lk_range lk_shard_span(size_t count, lk_range shards, size_t shard_count) {
-  enum { GRAIN = 32 };
-  size_t grains = lk_ceil_div(count, GRAIN);
-  size_t begin = lk_share(grains, shards.begin, shard_count).begin * GRAIN;
-  size_t end = lk_share(grains, shards.end - 1, shard_count).end * GRAIN;
+
+  size_t grains = lk_ceil_div(count, LK_SHARD_GRAIN);
+  size_t begin = lk_share(grains, shards.begin, shard_count).begin * LK_SHARD_GRAIN;
+  size_t end = lk_share(grains, shards.end - 1, shard_count).end * LK_SHARD_GRAIN;
   return (lk_range){LK_MIN(begin, count), LK_MIN(end, count)};
 }
 

@@ -68,6 +68,17 @@ static lk_status wait_for_member(host_comm *self, int member) {
   return LK_OK;
 }
 
+static lk_status keep_waiting(lk_comm *comm, lk_deadline *deadline, const char *for_what) {
+  lk_host_comms *comms = ((host_comm *)comm)->owner;
+  if (atomic_load(&comms->place->state) == ABORTED)
+    return lk_fail(LK_PEER_FAILED, "%s", comms->place->message);
+  deadline->limit = comms->world->patience;
+  if (lk_keep_waiting(deadline)) return LK_OK;
+  lk_set_message("rank %d waited %g s for %s; if that is too short, raise --timeout",
+                 comms->world->rank, deadline->limit, for_what);
+  return claim_abort(comms) ? LK_TIMEOUT : LK_PEER_FAILED;
+}
+
 static lk_status barrier(lk_comm *comm) {
   host_comm *self = (host_comm *)comm;
   mailbox *own = &self->owner->place->mailboxes[comm->member];
@@ -122,7 +133,8 @@ static void sum_members(const lk_comm *comm, float *first, size_t stride, lk_ran
                  LK_MIN(range.end - begin, SUM_BLOCK));
 }
 
-lk_range lk_group_span(const lk_host_comms *comms, int group, size_t count) {
+/* The part of `count` elements that the replicas of `group` own. */
+static lk_range group_span(const lk_host_comms *comms, int group, size_t count) {
   lk_range processes = comms->world->groups[group].members;
   size_t replicas = (size_t)comms->replicas;
   lk_range shards = {processes.begin * replicas, processes.end * replicas};
@@ -142,10 +154,10 @@ static partners partners_at(const lk_world *world, int distance) {
 
 static lk_status reduce_between_groups(lk_host_comms *comms, float *values, size_t count) {
   lk_world *world = comms->world;
-  lk_range own = lk_group_span(comms, world->group, count);
+  lk_range own = group_span(comms, world->group, count);
   for (int distance = 1; distance < world->group_count; distance++) {
     partners with = partners_at(world, distance);
-    lk_range theirs = lk_group_span(comms, with.ahead, count);
+    lk_range theirs = group_span(comms, with.ahead, count);
     size_t longer = LK_MAX(lk_range_size(own), lk_range_size(theirs));
     for (size_t done = 0; done < longer; done += INBOX_FLOATS) {
       lk_range out =
@@ -179,10 +191,10 @@ static lk_status all_gather(lk_comm *comm, void *elements, size_t size, size_t c
   lk_world *world = comms->world;
   LK_TRY(barrier(comm));
   if (world->group_count == 1) return LK_OK;
-  lk_range own = lk_group_span(comms, world->group, count);
+  lk_range own = group_span(comms, world->group, count);
   for (int distance = 1; comm->member == 0 && distance < world->group_count; distance++) {
     partners with = partners_at(world, distance);
-    lk_range theirs = lk_group_span(comms, with.behind, count);
+    lk_range theirs = group_span(comms, with.behind, count);
     LK_TRY(lk_world_exchange(world, world->groups[with.ahead].leader,
                              (char *)elements + own.begin * size, lk_range_size(own) * size,
                              world->groups[with.behind].leader,
@@ -203,7 +215,9 @@ static void seat_replicas(lk_host_comms *comms) {
                     .all_reduce = all_reduce,
                     .reduce_scatter = reduce_scatter,
                     .all_gather = all_gather,
-                    .barrier = barrier};
+                    .barrier = barrier,
+                    .sum_on_host = all_reduce,
+                    .keep_waiting = keep_waiting};
     comms->comms[replica] = (host_comm){.comm = comm, .owner = comms};
     atomic_store(&comms->place->mailboxes[comm.member].rank, world->rank);
   }

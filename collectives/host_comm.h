@@ -18,7 +18,4 @@ lk_comm *lk_host_comm(lk_host_comms *comms, int replica);
 /* Makes every wait in the group, now or later, fail with the calling thread's message. */
 void lk_host_comms_abort(lk_host_comms *comms);
 
-/* The part of `count` elements that the replicas of `group` own. */
-lk_range lk_group_span(const lk_host_comms *comms, int group, size_t count);
-
 #endif

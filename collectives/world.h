@@ -16,6 +16,7 @@ struct lk_world {
   int rank, size;
   int group, group_count, group_rank, group_size;
   lk_group *groups;
+  int host_rank;   /* Among the processes on this host. */
   int cores;       /* This process's share of the cores that it may run on. */
   double patience; /* The longest wait for another process, in seconds. */
   bool broken;     /* A wait ran out, so no more messages can be trusted to pair up. */

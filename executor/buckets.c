@@ -67,6 +67,8 @@ static lk_status sort_buckets(lk_state_layout *layout, int weight_count, finish 
 }
 
 static void place_bucket(lk_state_layout *layout, lk_bucket *bucket, const lk_comm *comm) {
+  /* NCCL needs shards of one size. */
+  bucket->count = lk_round_up(bucket->count, LK_SHARD_GRAIN * (size_t)comm->size);
   lk_range shards = {(size_t)comm->first_shard, (size_t)comm->first_shard + (size_t)comm->members};
   bucket->held = layout->sharded ? lk_shard_span(bucket->count, shards, (size_t)comm->size)
                                  : (lk_range){0, bucket->count};

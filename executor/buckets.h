@@ -10,6 +10,7 @@
 typedef enum lk_region {
   LK_WORKSPACE, /* Values that live within one step. */
   LK_CONSTANTS,
+  LK_FEEDS,
   LK_UNTRAINED, /* Buffers and parameters that are in no bucket, in fp32. */
   LK_WEIGHTS,   /* The buckets as kernels read them. */
   LK_MASTER,    /* The fp32 originals of the buckets that have a low type. */

@@ -1,7 +1,8 @@
 /* From a differentiated step to a plan. */
 #include "executor/plan.h"
 
-static lk_status lower(lk_graph **graph, const lk_duty *duty) {
+static lk_status lower_step(lk_graph **graph, const void *context) {
+  const lk_duty *duty = context;
   LK_TRY(lk_fuse_epilogues(graph));
   LK_TRY(lk_set_precision(graph, duty->layout));
   LK_TRY(lk_parallelize(graph, duty));
@@ -15,14 +16,22 @@ static bool uses(const lk_graph *graph, const lk_op_def *op) {
   return false;
 }
 
-lk_status lk_compile(lk_graph *step, const lk_duty *duty, lk_target *target, lk_plan **out) {
+lk_status lk_compile_by(lk_graph *step, lk_lowering *lower, const void *context, lk_target *target,
+                        lk_plan **out) {
+  lk_text expanded = {0};
   for (;;) {
     lk_graph *lowered = step;
     const lk_op_def *refused = NULL;
-    LK_TRY(lower(&lowered, duty));
+    LK_TRY(lower(&lowered, context));
     lk_status status = lk_plan_create(lowered, target, out, &refused);
+    if (status == LK_OK) (*out)->expanded = expanded;
     if (status != LK_UNSUPPORTED || !refused || !refused->expand || !uses(step, refused))
       return status;
+    lk_text_add(&expanded, ", ", "%s", refused->name);
     LK_TRY(lk_expand_op(&step, refused));
   }
+}
+
+lk_status lk_compile(lk_graph *step, const lk_duty *duty, lk_target *target, lk_plan **out) {
+  return lk_compile_by(step, lower_step, duty, target, out);
 }

@@ -90,6 +90,9 @@ static void place_stored_values(planner *self, const lk_node *node) {
   } else if (node->op == &lk_op_constant) {
     store_at(self, node->outputs[0], (lk_location){LK_CONSTANTS, self->plan->constant_bytes});
     self->plan->constant_bytes += lk_round_up(node->attrs.bytes, LK_ALIGNMENT);
+  } else if (node->op == &lk_op_input) {
+    store_at(self, node->outputs[0], (lk_location){LK_FEEDS, self->plan->feed_bytes});
+    self->plan->feed_bytes += lk_round_up(bytes_of(self->graph, node->outputs[0]), LK_ALIGNMENT);
   } else if (node->op == &lk_op_store && node->attrs.direct &&
              can_take_over(self, node, node->inputs[1], node->inputs[0])) {
     store_at(self, owner_of(self, node->inputs[1]), self->plan->storages[node->inputs[0]]);

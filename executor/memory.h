@@ -8,7 +8,7 @@
 typedef struct lk_memory_plan {
   lk_location *storages; /* Per value that is its own storage. */
   size_t *scratch;       /* Per node: where in the workspace its kernel's own room starts. */
-  size_t workspace_bytes, constant_bytes;
+  size_t workspace_bytes, constant_bytes, feed_bytes;
 } lk_memory_plan;
 
 /* `scratch_bytes` has an entry per node. The plan lives in the graph's arena. */

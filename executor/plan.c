@@ -57,19 +57,43 @@ static lk_status add_handle(lk_plan *plan, lk_handle handle, const char *name, l
   return LK_OK;
 }
 
-static lk_status add_port(builder *self, bool is_feed, const char *name, lk_value value) {
+static lk_status add_feed(builder *self, const lk_node *node) {
   lk_plan *plan = self->plan;
-  const lk_type *type = &lk_info(self->graph, value)->type;
-  lk_handle draft = {.kind = is_feed ? LK_FEED : LK_FETCH,
-                     .lane = LK_LANE_COPY,
-                     .op = is_feed ? &lk_op_input : NULL,
-                     .host = {*type, lk_arena_alloc(&plan->arena, lk_type_bytes(type), 1)},
-                     .access_count = 1};
-  LK_ALLOCATED(draft.host.data);
+  lk_access access = access_of(self, node->outputs[0], true);
+  lk_handle draft = {
+      .kind = LK_FEED,
+      .lane = LK_LANE_COPY,
+      .op = node->op,
+      .host = {lk_info(self->graph, node->outputs[0])->type, plan->staging + access.address},
+      .access_count = 1};
   lk_handle *handle = NULL;
-  LK_TRY(add_handle(plan, draft, name, &handle));
-  handle->accesses[0] = access_of(self, value, is_feed);
-  plan->ports[plan->port_count++] = handle;
+  LK_TRY(add_handle(plan, draft, node->name, &handle));
+  handle->accesses[0] = access;
+  plan->feed_count++;
+  return LK_OK;
+}
+
+static size_t room_for(const lk_graph *g, const lk_result *result) {
+  if (result->role != LK_FETCHED) return 0;
+  return lk_round_up(lk_type_bytes(&lk_info(g, result->value)->type), LK_ALIGNMENT);
+}
+
+static lk_status add_fetches(builder *self) {
+  const lk_graph *g = self->graph;
+  lk_plan *plan = self->plan;
+  char *place = plan->staging + (size_t)plan->set_count * plan->feed_bytes;
+  for (int i = 0; i < g->result_count; place += room_for(g, &g->results[i++])) {
+    const lk_result *result = &g->results[i];
+    if (result->role != LK_FETCHED) continue;
+    lk_handle draft = {.kind = LK_FETCH,
+                       .lane = LK_LANE_COMPUTE,
+                       .host = {lk_info(g, result->value)->type, place},
+                       .access_count = 1};
+    lk_handle *handle = NULL;
+    LK_TRY(add_handle(plan, draft, result->name, &handle));
+    handle->accesses[0] = access_of(self, result->value, false);
+    plan->fetch_count++;
+  }
   return LK_OK;
 }
 
@@ -111,13 +135,36 @@ static lk_status add_launch(builder *self, const lk_node *node) {
 
 static lk_status add_node(builder *self, const lk_node *node) {
   lk_plan *plan = self->plan;
-  if (node->op == &lk_op_input) return add_port(self, true, node->name, node->outputs[0]);
+  lk_device *device = &plan->target->device;
   if (node->op == &lk_op_constant) {
     char *to = (char *)plan->constants + self->memory.storages[node->outputs[0]].offset;
-    return plan->device->copy(plan->device, LK_LANE_COPY, to, node->attrs.data, node->attrs.bytes);
+    return device->copy(device, LK_LANE_COPY, to, node->attrs.data, node->attrs.bytes);
   }
   return self->kernels[node->place] && !is_computed_in_place(self, node) ? add_launch(self, node)
                                                                          : LK_OK;
+}
+
+static size_t staging_bytes(const lk_plan *plan) {
+  return (size_t)plan->set_count * plan->feed_bytes + plan->fetch_bytes;
+}
+
+static lk_status reserve_memory(builder *self) {
+  lk_plan *plan = self->plan;
+  lk_device *device = &plan->target->device;
+  plan->workspace_bytes = self->memory.workspace_bytes;
+  plan->constant_bytes = self->memory.constant_bytes;
+  plan->feed_bytes = self->memory.feed_bytes;
+  plan->set_count = device->is_host ? 1 : LK_FEED_SETS;
+  for (int i = 0; i < self->graph->result_count; i++)
+    plan->fetch_bytes += room_for(self->graph, &self->graph->results[i]);
+
+  LK_TRY(device->alloc(device, plan->constant_bytes, &plan->constants));
+  void *memory = NULL;
+  LK_TRY(device->alloc_staging(device, staging_bytes(plan), &memory));
+  plan->staging = memory;
+  if (!device->is_host) LK_TRY(device->alloc(device, LK_FEED_SETS * plan->feed_bytes, &memory));
+  plan->feeds = memory;
+  return LK_OK;
 }
 
 static lk_status add_handles(builder *self) {
@@ -128,20 +175,18 @@ static lk_status add_handles(builder *self) {
   for (int i = 0; i < g->node_count; i++)
     widest = LK_MAX(widest, g->nodes[i]->input_count + g->nodes[i]->output_count);
   plan->handles = lk_arena_alloc(&plan->arena, most, sizeof(lk_handle));
-  plan->ports = (lk_handle **)lk_arena_alloc(&plan->arena, most, sizeof(lk_handle *));
   plan->addresses = (void **)lk_arena_alloc(&plan->arena, (size_t)widest + 1, sizeof(void *));
-  LK_ALLOCATED(plan->handles && plan->ports && plan->addresses);
-  plan->workspace_bytes = self->memory.workspace_bytes;
-  plan->constant_bytes = self->memory.constant_bytes;
-  LK_TRY(plan->device->alloc(plan->device, plan->constant_bytes, &plan->constants));
+  LK_ALLOCATED(plan->handles && plan->addresses);
+  LK_TRY(reserve_memory(self));
 
   for (int i = 0; i < g->node_count; i++)
+    if (g->nodes[i]->op == &lk_op_input) LK_TRY(add_feed(self, g->nodes[i]));
+  for (int i = 0; i < g->node_count; i++)
     LK_TRY(add_node(self, g->nodes[i]));
-  for (int i = 0; i < g->result_count; i++)
-    if (g->results[i].role == LK_FETCHED)
-      LK_TRY(add_port(self, false, g->results[i].name, g->results[i].value));
-  lk_order_lanes(plan->handles, plan->handle_count);
-  return plan->device->synchronize(plan->device);
+  LK_TRY(add_fetches(self));
+  /* A run waits for all of its feeds at once. */
+  lk_order_lanes(plan->handles + plan->feed_count, plan->handle_count - plan->feed_count);
+  return plan->target->device.synchronize(&plan->target->device);
 }
 
 lk_status lk_plan_create(const lk_graph *laid_out, lk_target *target, lk_plan **out,
@@ -153,7 +198,7 @@ lk_status lk_plan_create(const lk_graph *laid_out, lk_target *target, lk_plan **
   LK_ALLOCATED(self.kernels);
   self.plan = lk_calloc(1, sizeof *self.plan);
   LK_ALLOCATED(self.plan);
-  self.plan->device = &target->device;
+  self.plan->target = target;
 
   lk_status status = prepare_kernels(&self, target, refused);
   if (status == LK_OK) status = add_handles(&self);
@@ -169,58 +214,14 @@ lk_status lk_plan_create(const lk_graph *laid_out, lk_target *target, lk_plan **
 
 void lk_plan_destroy(lk_plan *plan) {
   if (!plan) return;
+  lk_device *device = &plan->target->device;
+  for (int set = 0; set < LK_FEED_SETS; set++)
+    if (plan->recordings[set]) device->discard_recording(device, plan->recordings[set]);
   for (int i = 0; i < plan->handle_count; i++)
     if (plan->handles[i].kernel) plan->handles[i].kernel->discard(plan->handles[i].kernel);
-  plan->device->release(plan->device, plan->constants, plan->constant_bytes);
+  device->release(device, plan->constants, plan->constant_bytes);
+  if (!device->is_host) device->release(device, plan->feeds, LK_FEED_SETS * plan->feed_bytes);
+  device->release_staging(device, plan->staging, staging_bytes(plan));
   lk_arena_free(&plan->arena);
   free(plan);
-}
-
-static const lk_tensor *find_port(const lk_plan *plan, bool is_feed, const char *name) {
-  for (int i = 0; i < plan->port_count; i++) {
-    const lk_handle *port = plan->ports[i];
-    if ((port->kind == LK_FEED) == is_feed && strcmp(port->name, name) == 0) return &port->host;
-  }
-  return NULL;
-}
-
-const lk_tensor *lk_plan_feed(const lk_plan *plan, const char *name) {
-  return find_port(plan, true, name);
-}
-
-const lk_tensor *lk_plan_fetch(const lk_plan *plan, const char *name) {
-  return find_port(plan, false, name);
-}
-
-static lk_status start_handle(lk_plan *plan, const lk_handle *handle, char *const *regions) {
-  lk_device *device = plan->device;
-  void **addresses = plan->addresses;
-  for (int i = 0; i < handle->access_count; i++) {
-    const lk_access *access = &handle->accesses[i];
-    char *base = access->region == LK_CONSTANTS ? plan->constants : regions[access->region];
-    addresses[i] = access->is_present ? base + access->address : NULL;
-  }
-  if (handle->kind == LK_LAUNCH)
-    return handle->kernel->launch(handle->kernel, handle->lane, addresses,
-                                  addresses[handle->access_count - 1]);
-  size_t bytes = lk_type_bytes(&handle->host.type);
-  if (handle->kind == LK_FEED)
-    return device->copy(device, handle->lane, addresses[0], handle->host.data, bytes);
-  return device->copy(device, handle->lane, handle->host.data, addresses[0], bytes);
-}
-
-lk_status lk_plan_run(lk_plan *plan, char *const *regions) {
-  lk_device *device = plan->device;
-  for (int i = 0; i < plan->handle_count; i++) {
-    const lk_handle *handle = &plan->handles[i];
-    for (int lane = 0; lane < LK_LANE_COUNT; lane++)
-      if (handle->waits[lane] != LK_NO_EVENT)
-        LK_TRY(device->wait(device, handle->lane, handle->waits[lane]));
-    lk_status status = start_handle(plan, handle, regions);
-    if (status == LK_PEER_FAILED || (status != LK_OK && !handle->op)) return status;
-    if (status != LK_OK)
-      return lk_node_context(status, &(lk_node){.op = handle->op, .name = handle->name});
-    if (handle->event != LK_NO_EVENT) LK_TRY(device->record(device, handle->lane, handle->event));
-  }
-  return device->synchronize(device);
 }

@@ -5,16 +5,24 @@
 #include "executor/handle.h"
 #include "executor/passes/passes.h"
 
+/* A device that works while the host goes on has two sets of feeds, used in turn, so that the next
+ * run's can travel during this one. */
+enum { LK_FEED_SETS = 2 };
+
 typedef struct lk_plan {
   lk_arena arena;
-  lk_device *device;
-  lk_handle *handles;
-  int handle_count;
-  lk_handle **ports; /* The feeds and fetches. */
-  int port_count;
+  lk_target *target;
+  lk_handle *handles; /* The feeds come first, and the fetches last. */
+  int handle_count, feed_count, fetch_count;
   void **addresses; /* Room for any one handle's. */
+  size_t constant_bytes, workspace_bytes, feed_bytes, fetch_bytes;
   void *constants;
-  size_t constant_bytes, workspace_bytes;
+  int set_count, next_set;
+  char *staging; /* Host memory: each set of feeds, and then the fetches. */
+  char *feeds;   /* The sets on the device. The host as a device reads them from `staging`. */
+  bool has_run;
+  void *recordings[LK_FEED_SETS];
+  lk_text expanded;     /* The ops that the target refused, between commas. */
   uint64_t collectives; /* A hash of their kinds, sizes and order. Replicas must agree on it. */
 } lk_plan;
 
@@ -23,16 +31,28 @@ typedef struct lk_plan {
 lk_status lk_compile(lk_graph *step, const lk_duty *duty, lk_target *target, lk_plan **out);
 void lk_plan_destroy(lk_plan *plan);
 
-/* The host tensor to fill before a run, or NULL if the plan does not read that input. */
-const lk_tensor *lk_plan_feed(const lk_plan *plan, const char *name);
-/* The host tensor that a run fills, or NULL if there is no such result. */
-const lk_tensor *lk_plan_fetch(const lk_plan *plan, const char *name);
-
-/* Runs every handle and waits for them. `regions` has all but LK_CONSTANTS. */
-lk_status lk_plan_run(lk_plan *plan, char *const *regions);
+/* The same with `lower` as those passes. An op that the target refuses is expanded. */
+typedef lk_status lk_lowering(lk_graph **graph, const void *context);
+lk_status lk_compile_by(lk_graph *step, lk_lowering *lower, const void *context, lk_target *target,
+                        lk_plan **out);
 
 /* For compile.c: `*refused` is the op of a node that failed with LK_UNSUPPORTED. */
 lk_status lk_plan_create(const lk_graph *laid_out, lk_target *target, lk_plan **out,
                          const lk_op_def **refused);
+
+/* ---- run.c ---- */
+
+/* The host tensor to fill for the next run, or NULL if the plan does not read that input. Each
+ * must then be sent, which may happen while the run before is under way. */
+const lk_tensor *lk_plan_feed(const lk_plan *plan, const char *name);
+lk_status lk_plan_send(lk_plan *plan, const char *name);
+
+/* Starts the other handles. `regions` has all but LK_CONSTANTS and LK_FEEDS, and must be the same
+ * in every run. */
+lk_status lk_plan_start(lk_plan *plan, char *const *regions);
+lk_status lk_plan_finish(lk_plan *plan);
+
+/* The host tensor that a finished run has filled, or NULL if there is no such result. */
+const lk_tensor *lk_plan_fetch(const lk_plan *plan, const char *name);
 
 #endif

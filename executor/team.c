@@ -34,6 +34,7 @@ static void do_work(member *self) {
   if (self->status == LK_OK) return;
   snprintf(self->message, sizeof self->message, "%s", lk_error_message());
   lk_host_comms_abort(self->team->comms);
+  if (self->target.abandon) self->target.abandon(&self->target);
 }
 
 static void *serve(void *argument) {
@@ -78,15 +79,46 @@ static lk_status start_members(lk_team *team, int threads) {
   return LK_OK;
 }
 
-lk_status lk_team_create(lk_world *world, int replicas, int threads, lk_team **out) {
+typedef struct opening {
+  lk_team *team;
+  const lk_cuda_options *options;
+  lk_cuda_ticket ticket;
+} opening;
+
+static lk_status open_gpu(void *context, int replica) {
+  const opening *self = context;
+  lk_target *target = lk_team_target(self->team, replica);
+  lk_cuda_seat seat = {self->team->world->host_rank, replica, self->team->size};
+  return lk_cuda_open(target, seat, self->options);
+}
+
+static lk_status connect_gpu(void *context, int replica) {
+  const opening *self = context;
+  return lk_cuda_connect(lk_team_target(self->team, replica), &self->ticket);
+}
+
+/* All must have their GPU before any starts to connect, since that waits for the others. */
+static lk_status move_to_gpus(lk_team *team, const lk_cuda_options *options) {
+  lk_world *world = team->world;
+  opening self = {.team = team, .options = options};
+  LK_TRY(lk_team_run(team, open_gpu, &self));
+  if (world->size * team->size == 1) return LK_OK;
+  LK_TRY(lk_world_agree(world, world->rank == 0 ? lk_cuda_issue_ticket(&self.ticket) : LK_OK));
+  LK_TRY(lk_world_broadcast(world, &self.ticket, sizeof self.ticket));
+  return lk_team_run(team, connect_gpu, &self);
+}
+
+lk_status lk_team_create(lk_world *world, const lk_team_shape *shape, lk_team **out) {
   *out = NULL;
+  int replicas = shape->replicas;
   lk_team *team = lk_calloc(1, sizeof *team + (size_t)replicas * sizeof(member));
   LK_ALLOCATED(team);
   team->world = world;
   team->size = replicas;
   pthread_mutex_init(&team->lock, NULL);
   pthread_cond_init(&team->changed, NULL);
-  lk_status status = lk_world_agree(world, start_members(team, threads));
+  lk_status status = lk_world_agree(world, start_members(team, shape->threads));
+  if (status == LK_OK && shape->uses_gpus) status = move_to_gpus(team, &shape->cuda);
   if (status != LK_OK) {
     lk_team_destroy(team);
     return status;
@@ -100,6 +132,8 @@ void lk_team_destroy(lk_team *team) {
   start_round(team, NULL, NULL);
   for (int i = 1; i <= team->started; i++)
     pthread_join(team->members[i].thread, NULL);
+  for (int i = 0; i < team->size; i++)
+    if (team->members[i].target.close) team->members[i].target.close(&team->members[i].target);
   pthread_cond_destroy(&team->changed);
   pthread_mutex_destroy(&team->lock);
   lk_host_comms_destroy(team->comms);
@@ -108,10 +142,6 @@ void lk_team_destroy(lk_team *team) {
 
 lk_target *lk_team_target(lk_team *team, int replica) {
   return &team->members[replica].target;
-}
-
-const lk_host_comms *lk_team_comms(const lk_team *team) {
-  return team->comms;
 }
 
 lk_status lk_team_run(lk_team *team, lk_team_work *work, void *context) {

@@ -76,23 +76,6 @@ const lk_op_def lk_op_channel_moments = {
 
 /* ---- batch_statistics(moments, running mean, running var) -> statistics, and the next two ---- */
 
-lk_channel_statistics lk_channel_statistics_of(const lk_attrs *attrs, const double *moments,
-                                               size_t channels, size_t channel, double running_mean,
-                                               double running_var) {
-  double count = moments[2 * channels];
-  /* One value has no spread: use the running statistics, as constants, and leave them alone. */
-  if (count < 2)
-    return (lk_channel_statistics){running_mean, 1 / sqrt(running_var + attrs->epsilon), 0,
-                                   running_mean, running_var};
-  double mean = moments[channel] / count;
-  double variance = moments[channels + channel] / count - mean * mean;
-  if (variance < 0) variance = 0;
-  double unbiased = variance * count / (count - 1);
-  return (lk_channel_statistics){mean, 1 / sqrt(variance + attrs->epsilon), 1 / count,
-                                 running_mean + attrs->momentum * (mean - running_mean),
-                                 running_var + attrs->momentum * (unbiased - running_var)};
-}
-
 static lk_status statistics_infer(lk_node *node, const lk_type *in, lk_type *out) {
   LK_TRY(lk_require_rank(&in[1], 1, "the running mean"));
   LK_TRY(lk_require_type(&in[2], in[1].dtype, in[1].shape, "the running variance"));
@@ -106,8 +89,9 @@ static lk_status statistics_reference(const lk_node *node, const lk_tensor *in,
                                       const lk_tensor *out) {
   size_t channels = lk_size(&in[1]);
   for (size_t c = 0; c < channels; c++) {
-    lk_channel_statistics channel = lk_channel_statistics_of(&node->attrs, in[0].data, channels, c,
-                                                             lk_get(&in[1], c), lk_get(&in[2], c));
+    lk_channel_statistics channel =
+        lk_channel_statistics_of(lk_norm_rule_of(&node->attrs), in[0].data, channels, c,
+                                 lk_get(&in[1], c), lk_get(&in[2], c));
     lk_set(&out[0], c, channel.mean);
     lk_set(&out[0], channels + c, channel.inverse_deviation);
     lk_set(&out[0], 2 * channels, channel.inverse_count);

@@ -2,21 +2,6 @@
  * global batch and the element's place in the sample, and on nothing else. */
 #include "ops/ops.h"
 
-#include "runtime/random.h"
-
-uint32_t lk_drop_threshold(double rate) {
-  return rate < 1 ? (uint32_t)(rate * 0x1p32) : UINT32_MAX;
-}
-
-double lk_drop_scale(double rate) {
-  return rate < 1 ? 1 / (1 - rate) : 0;
-}
-
-lk_mask_origin lk_mask_origin_of(const lk_attrs *attrs, const int64_t *key) {
-  return (lk_mask_origin){lk_random((uint64_t)key[0], (uint64_t)attrs->index),
-                          (uint64_t)key[1] * (uint64_t)attrs->step};
-}
-
 static lk_status dropout_infer(lk_node *node, const lk_type *in, lk_type *out) {
   LK_REQUIRE(node->attrs.rate >= 0 && node->attrs.rate <= 1, "the rate must be from 0 to 1, not %g",
              node->attrs.rate);
@@ -35,12 +20,9 @@ static lk_status random_drop_infer(lk_node *node, const lk_type *in, lk_type *ou
 
 static lk_status random_drop_reference(const lk_node *node, const lk_tensor *in,
                                        const lk_tensor *out) {
-  lk_mask_origin origin = lk_mask_origin_of(&node->attrs, in[1].data);
+  lk_mask_origin origin = lk_mask_origin_of(in[1].data, node->attrs.index, node->attrs.step);
   for (size_t i = 0; i < lk_size(in); i++) {
-    uint64_t index = origin.first_index + i;
-    uint32_t draw = 0;
-    LK_RANDOM32(draw, origin.key, (uint32_t)index, (uint32_t)(index >> 32));
-    bool dropped = draw < lk_drop_threshold(node->attrs.rate);
+    bool dropped = lk_is_dropped(origin, i, lk_drop_threshold(node->attrs.rate));
     lk_set(out, i, dropped ? 0 : lk_get(in, i) * lk_drop_scale(node->attrs.rate));
   }
   return LK_OK;

@@ -23,9 +23,34 @@ typedef struct lk_target lk_target;
 struct lk_target {
   lk_device device;
   lk_comm *comm;
+  void *self; /* The backend's own. */
   /* May be slow. Keeps nothing of the graph. LK_UNSUPPORTED asks for the op to be expanded. */
   lk_status (*prepare)(lk_target *, const lk_graph *, const lk_node *, lk_kernel **out);
+  /* Waits for all that was launched. It gives up when another replica fails or stays silent. */
+  lk_status (*finish)(lk_target *);
+  /* Optional. After a failure, ends the launched work that would wait for other replicas. */
+  void (*abandon)(lk_target *);
+  /* Optional. Frees what the target holds, after its kernels. */
+  void (*close)(lk_target *);
 };
+
+/* Operands are numbered through the inputs and then the outputs. */
+static inline const lk_value_info *lk_operand_of(const lk_graph *graph, const lk_node *node,
+                                                 int operand) {
+  bool is_input = operand < node->input_count;
+  return lk_info(graph,
+                 is_input ? node->inputs[operand] : node->outputs[operand - node->input_count]);
+}
+
+/* Whether kernels may take it for granted that an operand is not in a low precision. */
+static inline bool lk_needs_fp32(const lk_node *node, int operand) {
+  if (operand < node->input_count) return lk_mask_has(node->op->full_inputs, operand);
+  return lk_mask_has(node->op->full_outputs, operand - node->input_count);
+}
+
+/* The kernel of an LK_COLLECTIVE node. */
+lk_status lk_prepare_exchange(lk_comm *comm, const lk_graph *graph, const lk_node *node,
+                              lk_kernel **out);
 
 lk_target lk_cpu_target(int threads, lk_comm *comm);
 

@@ -1,6 +1,6 @@
 /* The optimizer's ops, on flat vectors. They follow PyTorch's SGD, Adam and AdamW. */
-#include "ops/formulas_double.h"
 #include "ops/ops.h"
+#include "ops/shared/scalar_formulas.h"
 
 /* ---- sum_squares(x) -> float64 [1] ---- */
 
@@ -25,41 +25,6 @@ const lk_op_def lk_op_sum_squares = {
 
 /* ---- update: see update.h ---- */
 
-static double clip_factor(const lk_update_rule *rule, const double *squares, size_t count) {
-  if (rule->clip_norm == 0) return 1;
-  double total = 0;
-  for (size_t i = 0; i < count; i++)
-    total += squares[i];
-  double factor = rule->clip_norm / (sqrt(total) + 1e-6);
-  return factor > 1 ? 1 : factor;
-}
-
-lk_update_terms lk_update_terms_of(const lk_update_rule *rule, const double *factors,
-                                   const double *squares, size_t square_count) {
-  double rate = factors[LK_FACTOR_RATE];
-  double step = factors[LK_FACTOR_STEP];
-  lk_update_terms terms = {
-      .clip = (float)clip_factor(rule, squares, square_count),
-      .coupled_decay = (float)(rule->decoupled_decay ? 0 : rule->weight_decay),
-      .kept_share = (float)(rule->decoupled_decay ? 1 - rate * rule->weight_decay : 1),
-  };
-  if (!rule->is_adam) {
-    terms.rate = (float)rate;
-    terms.beta1 = (float)rule->momentum;
-    terms.gradient_share = rule->nesterov ? 1 : 0;
-    terms.velocity_share = rule->nesterov ? terms.beta1 : 1;
-    return terms;
-  }
-  terms.rate = (float)(rate / (1 - pow(rule->beta1, step)));
-  terms.beta1 = (float)rule->beta1;
-  terms.rest1 = (float)(1 - rule->beta1);
-  terms.beta2 = (float)rule->beta2;
-  terms.rest2 = (float)(1 - rule->beta2);
-  terms.root_correction = (float)(1 / sqrt(1 - pow(rule->beta2, step)));
-  terms.epsilon = (float)rule->epsilon;
-  return terms;
-}
-
 static lk_status update_infer(lk_node *node, const lk_type *in, lk_type *out) {
   LK_REQUIRE(node->input_count > LK_UPDATE_GRADIENTS, "there is no gradient");
   const lk_type *master = &in[LK_UPDATE_MASTER];
@@ -77,6 +42,7 @@ static lk_status update_reference(const lk_node *node, const lk_tensor *in, cons
   const lk_tensor *moments = &in[LK_UPDATE_FIRST_MOMENT];
   lk_update_terms terms =
       lk_update_terms_of(rule, in[LK_UPDATE_FACTORS].data, squares->data, lk_size(squares));
+  if (terms.skips) return LK_OK;
   for (size_t i = 0; i < lk_size(&in[LK_UPDATE_MASTER]); i++) {
     double gradient = 0;
     for (int k = LK_UPDATE_GRADIENTS; k < node->input_count; k++)

@@ -1,7 +1,7 @@
 /* Ops that compute each element from the same element of their broadcast operands. */
 #include "ops/chain.h"
-#include "ops/formulas_double.h"
 #include "ops/ops.h"
+#include "ops/shared/scalar_formulas.h"
 
 /* ---- Checks ---- */
 
@@ -74,7 +74,7 @@ lk_chain lk_chain_of(const lk_node *node) {
 }
 
 static bool fits_register(lk_dtype dtype) {
-  return dtype == LK_F32 || dtype == LK_BF16 || dtype == LK_BOOL;
+  return dtype == LK_F32 || lk_is_half(dtype) || dtype == LK_BOOL;
 }
 
 bool lk_can_chain(const lk_graph *g, const lk_node *node) {
@@ -100,54 +100,6 @@ static double apply_to_reals(lk_formula formula, double a, double b, double c) {
   }
 }
 
-static lk_status divide_integers(lk_formula formula, int64_t a, int64_t b, int64_t *out) {
-  LK_REQUIRE(b != 0, "an integer is divided by zero");
-  bool quotient = formula == LK_FORMULA_DIV;
-  if (b == -1) { /* INT64_MIN / -1 traps. */
-    *out = quotient ? (int64_t)(0 - (uint64_t)a) : 0;
-  } else if (quotient) {
-    *out = a / b;
-  } else {
-    *out = a % b != 0 && (a % b < 0) != (b < 0) ? a % b + b : a % b;
-  }
-  return LK_OK;
-}
-
-/* Integers wrap on overflow. */
-static lk_status apply_to_integers(lk_formula formula, const int64_t *operands, int64_t *out) {
-  uint64_t a = (uint64_t)operands[0];
-  uint64_t b = (uint64_t)operands[1];
-  switch (formula) {
-  case LK_FORMULA_DIV:
-  case LK_FORMULA_INTEGER_MOD:
-    return divide_integers(formula, operands[0], operands[1], out);
-  case LK_FORMULA_ADD:
-    *out = (int64_t)(a + b);
-    break;
-  case LK_FORMULA_SUB:
-    *out = (int64_t)(a - b);
-    break;
-  case LK_FORMULA_MUL:
-    *out = (int64_t)(a * b);
-    break;
-  case LK_FORMULA_NEG:
-    *out = (int64_t)(0 - a);
-    break;
-  case LK_FORMULA_EQUAL:
-    *out = a == b;
-    break;
-  case LK_FORMULA_LESS:
-    *out = operands[0] < operands[1];
-    break;
-  case LK_FORMULA_WHERE:
-    *out = a ? operands[1] : operands[2];
-    break;
-  default: /* A copy or a cast, which the store completes. */
-    *out = operands[0];
-  }
-  return LK_OK;
-}
-
 typedef struct operand {
   const lk_tensor *tensor;
   lk_view view;
@@ -167,7 +119,8 @@ static lk_status integer_reference(lk_formula formula, int count, const operand 
     int64_t result = 0;
     for (int k = 0; k < count; k++)
       operands[k] = lk_get_integer(from[k].tensor, place_in(&from[k], out, size, i));
-    LK_TRY(apply_to_integers(formula, operands, &result));
+    LK_REQUIRE(lk_integer_formula(formula, operands[0], operands[1], operands[2], &result),
+               "an integer is divided by zero");
     lk_store_integer(out->data, out->type.dtype, i, result);
   }
   return LK_OK;

@@ -37,15 +37,15 @@ static patch patch_at(const lk_node *node, const lk_tensor *x, const lk_tensor *
   const int64_t *to = y->type.shape.dims;
   const lk_window *window = &node->attrs.window;
   int64_t at = (int64_t)index;
-  lk_pool_span rows = lk_pool_span_at(window, 0, from[2], at / to[3] % to[2]);
-  lk_pool_span columns = lk_pool_span_at(window, 1, from[3], at % to[3]);
+  lk_pool_span rows = lk_pool_span_at(lk_pool_axis_of(window, 0, from[2]), at / to[3] % to[2]);
+  lk_pool_span columns = lk_pool_span_at(lk_pool_axis_of(window, 1, from[3]), at % to[3]);
   size_t width = (size_t)(columns.end - columns.begin);
   return (patch){
       .first = (size_t)((at / (to[2] * to[3]) * from[2] + rows.begin) * from[3] + columns.begin),
       .width = width,
       .pitch = (size_t)from[3],
       .count = width * (size_t)(rows.end - rows.begin),
-      .divisor = lk_pool_divisor(window, rows, columns)};
+      .divisor = (double)lk_pool_divisor(window->count_padding, rows, columns)};
 }
 
 static size_t cell_of(const patch *cells, size_t number) {

@@ -2,6 +2,7 @@
 #ifndef LK_OPS_SEMANTICS_H
 #define LK_OPS_SEMANTICS_H
 
+#include "ops/shared/layers.h"
 #include "runtime/op_def.h"
 
 /* The positions that a slice reads from an axis of length `dim`. */
@@ -25,14 +26,6 @@ typedef struct lk_matrices {
 lk_matrices lk_matrices_of(const lk_shape *shape, const lk_view *view, bool transposed,
                            const lk_shape *product);
 
-/* One channel of a batch_statistics node. */
-typedef struct lk_channel_statistics {
-  double mean, inverse_deviation, inverse_count, running_mean, running_var;
-} lk_channel_statistics;
-lk_channel_statistics lk_channel_statistics_of(const lk_attrs *attrs, const double *moments,
-                                               size_t channels, size_t channel, double running_mean,
-                                               double running_var);
-
 /* Refuses a label that is neither a class nor LK_IGNORED_LABEL. */
 lk_status lk_check_label(int64_t label, size_t classes);
 
@@ -45,22 +38,12 @@ lk_lookup lk_lookup_of(const lk_node *node, const lk_shape *table, const lk_type
 /* Where in the table row `row` starts. Refuses an index out of range. */
 lk_status lk_locate_row(const lk_lookup *lookup, const void *indices, size_t row, size_t *out);
 
-/* The input rows or columns that a pooling window covers, and how many with its padding. */
-typedef struct lk_pool_span {
-  int64_t begin, end, padded_count;
-} lk_pool_span;
-lk_pool_span lk_pool_span_at(const lk_window *window, int axis, int64_t dim, int64_t place);
-double lk_pool_divisor(const lk_window *window, lk_pool_span rows, lk_pool_span columns);
+/* Axis 0 is the rows, and axis 1 the columns. */
+lk_pool_axis lk_pool_axis_of(const lk_window *window, int axis, int64_t dim);
 
-/* The elements whose 32-bit draw is below this are dropped, and the rest scaled by that. */
-uint32_t lk_drop_threshold(double rate);
-double lk_drop_scale(double rate);
-
-/* The stream that a random_drop node draws from, and the index of its first element's draw. */
-typedef struct lk_mask_origin {
-  uint64_t key, first_index;
-} lk_mask_origin;
-lk_mask_origin lk_mask_origin_of(const lk_attrs *attrs, const int64_t *key);
+static inline lk_norm_rule lk_norm_rule_of(const lk_attrs *attrs) {
+  return (lk_norm_rule){attrs->epsilon, attrs->momentum};
+}
 
 double lk_log_sum_exp(const lk_tensor *x, size_t first, size_t count);
 

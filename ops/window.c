@@ -41,13 +41,7 @@ lk_status lk_slide_window(lk_window *window, const lk_shape *image, lk_shape *ou
   return LK_OK;
 }
 
-lk_pool_span lk_pool_span_at(const lk_window *window, int axis, int64_t dim, int64_t place) {
-  int64_t begin = place * window->stride[axis] - window->pad_before[axis];
-  int64_t end = LK_MIN(begin + window->size[axis], dim + window->pad_after[axis]);
-  return (lk_pool_span){LK_MAX(begin, 0), LK_MIN(end, dim), end - begin};
-}
-
-double lk_pool_divisor(const lk_window *window, lk_pool_span rows, lk_pool_span columns) {
-  if (window->count_padding) return (double)(rows.padded_count * columns.padded_count);
-  return (double)((rows.end - rows.begin) * (columns.end - columns.begin));
+lk_pool_axis lk_pool_axis_of(const lk_window *window, int axis, int64_t dim) {
+  return (lk_pool_axis){dim, window->size[axis], window->stride[axis], window->pad_before[axis],
+                        window->pad_after[axis]};
 }

@@ -1,5 +1,7 @@
 #include "runtime/dtype.h"
 
+#include "runtime/truncate.h"
+
 #include <math.h>
 #include <string.h>
 
@@ -82,12 +84,6 @@ static uint16_t to_f16(double value) {
   return (uint16_t)(sign | (unsigned)(((exponent + 14) << 10) + fraction));
 }
 
-static int64_t truncate_real(double value) {
-  if (isnan(value)) return 0;
-  if (value >= 0x1p63) return INT64_MAX;
-  return value <= -0x1p63 ? INT64_MIN : (int64_t)value;
-}
-
 static inline double as_real(element value, lk_dtype dtype) {
   switch (dtype) {
   case LK_F32:
@@ -123,7 +119,7 @@ double lk_load_real(const void *elements, lk_dtype dtype, size_t index) {
 
 int64_t lk_load_integer(const void *elements, lk_dtype dtype, size_t index) {
   element value = load(elements, dtype, index);
-  return lk_is_float(dtype) ? truncate_real(as_real(value, dtype)) : as_integer(value, dtype);
+  return lk_is_float(dtype) ? lk_truncate(as_real(value, dtype)) : as_integer(value, dtype);
 }
 
 static inline element from_real(double value, lk_dtype dtype) {
@@ -139,7 +135,7 @@ static inline element from_real(double value, lk_dtype dtype) {
   case LK_BOOL:
     return (element){.u8 = value != 0};
   default:
-    return (element){.i64 = truncate_real(value)};
+    return (element){.i64 = lk_truncate(value)};
   }
 }
 

@@ -4,7 +4,7 @@
 
 #include "executor/buckets.h"
 #include "ops/chain.h"
-#include "ops/update.h"
+#include "ops/shared/update.h"
 
 #define X "f32[3]=-1,0.5,2"
 #define DY "f32[3]=1,2,3"
@@ -30,6 +30,8 @@ static const lk_update_rule adamw = {.weight_decay = 0.5,
                                      .decoupled_decay = true};
 static const lk_update_rule clipped_nesterov = {
     .weight_decay = 0.1, .momentum = 0.9, .clip_norm = 1, .nesterov = true};
+
+static const lk_update_rule scaled_sgd = {.skips_overflow = true};
 
 // clang-format off
 const op_case op_cases[] = {
@@ -181,13 +183,14 @@ const op_case op_cases[] = {
     {&lk_op_row_softmax, "f32[401,133]~90:110"},
     {&lk_op_row_softmax_grad, "f32[3]=0.03911257,0.1752904,0.785597 " DY, "f32[3]=-0.0683095,-0.1308516,0.1991611",
      "f32[3] f32[2] ! the output's gradient must be"},
-    {&lk_op_attention, "f32[1,1,2,2]=1,0,0,1 f32[1,1,2,2]=1,2,3,4 f32[1,1,2,1]=10,20", "f32[1,1,2,1]=10,17.31059",
+    {&lk_op_attention, "f32[1,1,2,2]=1,0,0,1 f32[1,1,2,2]=1,2,3,4 f32[1,1,2,1]=10,20", "f32[1,1,2,1]=10,17.31059 f32[1,1,2]=0.5,2.313262",
      "f32[1,1,2,2] f32[1,1,2,3] f32[1,1,2,1] ! the keys must be", {.scale = 0.5, .causal = true}},
     {&lk_op_attention, "f32[1,3,131,8] f32[1,3,131,8] f32[1,3,131,8]", .attrs = {.scale = 0.25, .causal = true}},
     {&lk_op_attention, "f32[2,1,133,5] f32[2,1,21,5] f32[2,1,21,7]", .attrs = {.scale = 0.5}},
-    {&lk_op_attention_grad, "f32[1,1,1,1]=0 f32[1,1,2,1]=1,3 f32[1,1,2,1]=10,20 f32[1,1,1,1]=1",
+    {&lk_op_attention_grad, "f32[1,1,1,1]=0 f32[1,1,2,1]=1,3 f32[1,1,2,1]=10,20 f32[1,1,1,1]=1"
+     " f32[1,1,1,1]=15 f32[1,1,1]=0.6931472",
      "f32[1,1,1,1]=5 f32[1,1,2,1]=0,0 f32[1,1,2,1]=0.5,0.5",
-     "f32[1,1,1,1] f32[1,1,2,1] f32[1,1,2,1] f32[1,1,2,1] ! the output's gradient must be", {.scale = 1}},
+     "f32[1,1,1,1] f32[1,1,2,1] f32[1,1,2,1] f32[1,1,2,1] f32[1,1,1,1] f32[1,1,1] ! the output's gradient must be", {.scale = 1}},
     {&lk_op_dropout, X, X, NOT_FLOAT},
     {&lk_op_dropout, "f32[7,7151]", .attrs = {.rate = 0.25}},
     {&lk_op_dropout, NULL, NULL, "f32[3] ! the rate must be from 0 to 1", {.rate = 1.5}},
@@ -205,10 +208,12 @@ const op_case op_cases[] = {
      "f32[2] i64[2] ! must have rank 2"},
 
     /* ---- State, and the collectives of a lone replica ---- */
-    {&lk_op_update, "f64[2]=0.1,1 - f32[2]=1,-2 - f32[2]=0,0 f32[2]=0,0 f32[2]=1,-1 f32[2]=2,0.5",
+    {&lk_op_update, "f64[3]=0.1,1,1 - f32[2]=1,-2 - f32[2]=0,0 f32[2]=0,0 f32[2]=1,-1 f32[2]=2,0.5",
      "f32[2]=0.85,-1.8 f32[2]=0.3,-0.05 f32[2]=0.009,0.00025",
-     "f64[2] - f32[2] - - - f32[3] ! each vector must be", {PAYLOAD(adamw)}},
-    {&lk_op_update, "f64[2]=0.1,3 f64[2]=9,16 f32[50003] - f32[50003] - f32[50003]", .attrs = {PAYLOAD(clipped_nesterov)}},
+     "f64[3] - f32[2] - - - f32[3] ! each vector must be", {PAYLOAD(adamw)}},
+    {&lk_op_update, "f64[3]=0.1,3,2 f64[2]=9,16 f32[50003] - f32[50003] - f32[50003]", .attrs = {PAYLOAD(clipped_nesterov)}},
+    {&lk_op_update, "f64[3]=0.1,1,8 f64[1]=256 f32[1]=1 - - - f32[1]=16", "f32[1]=0.8", .attrs = {PAYLOAD(scaled_sgd)}},
+    {&lk_op_update, "f64[3]=0.1,1,8 f64[1]=inf f32[1]=1 - - - f32[1]=inf", "f32[1]=1", .attrs = {PAYLOAD(scaled_sgd)}},
     {&lk_op_state, "", "f32[3]=2,3,4", .attrs = {.dtype = LK_F32, DIMS(1, 3), .index = LK_WEIGHTS, .start = 8}},
     {&lk_op_state, NULL, NULL, "! is not a dtype"},
     {&lk_op_store, X " " DY, DY, "f32[3] f32[2] ! the value must be"},

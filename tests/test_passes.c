@@ -119,7 +119,7 @@ static void patterns_fire_and_near_misses_do_not(void **state) {
   for (size_t i = 0; i < LK_COUNT(rows); i++) {
     const char *ops = check_formula(rows[i].build, rows[i].inputs, LK_F32);
     expect((strstr(ops, rows[i].op) != NULL) == rows[i].runs, "row %zu ran:%s", i, ops);
-    if (lk_cpu_runs_bf16()) check_formula(rows[i].build, rows[i].inputs, LK_BF16);
+    if (runs_in(LK_BF16)) check_formula(rows[i].build, rows[i].inputs, LK_BF16);
   }
 }
 
@@ -199,7 +199,7 @@ static lk_value random_graph(lk_graph *g, const lk_value *x) {
 
 static void random_graphs_keep_their_values(void **state) {
   for (graph_seed = 0; graph_seed < RANDOM_GRAPHS; graph_seed++) {
-    bool is_low = graph_seed % 2 && lk_cpu_runs_bf16();
+    bool is_low = graph_seed % 2 && runs_in(LK_BF16);
     check_formula(random_graph, "f32[4,4,4,4]~-1:1 f32[4,4,4,4]~-1:1 f32[4]~-1:1",
                   is_low ? LK_BF16 : LK_F32);
     clean_up(state);

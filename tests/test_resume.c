@@ -34,7 +34,7 @@ static void fp32_resumes_bit_for_bit(void **state) {
 }
 
 static void bf16_resumes_bit_for_bit(void **state) {
-  if (!lk_cpu_runs_bf16()) skip();
+  if (!runs_in(LK_BF16)) skip();
   check_halves(2, "--precision bf16");
 }
 

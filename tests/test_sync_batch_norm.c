@@ -35,11 +35,17 @@ static lk_status run_plan(const sharding *job, int replica, lk_plan *plan) {
   const lk_tensor *factors = lk_plan_feed(plan, LK_FACTORS_INPUT);
   for (size_t i = 0; factors && i < LK_FACTOR_COUNT; i++)
     lk_set(factors, i, 1);
-  char *regions[LK_REGION_COUNT] = {
-      [LK_WORKSPACE] = aligned_alloc(LK_ALIGNMENT, plan->workspace_bytes + LK_ALIGNMENT)};
+  for (int i = 0; i < plan->feed_count; i++)
+    LK_TRY(lk_plan_send(plan, plan->handles[i].name));
+
+  lk_device *device = &plan->target->device;
+  void *workspace = NULL;
+  LK_TRY(device->alloc(device, plan->workspace_bytes, &workspace));
+  char *regions[LK_REGION_COUNT] = {[LK_WORKSPACE] = workspace};
   lk_state_regions(&job->trainer->engine.state, replica, regions);
-  lk_status status = lk_plan_run(plan, regions);
-  free(regions[LK_WORKSPACE]);
+  lk_status status = lk_plan_start(plan, regions);
+  if (status == LK_OK) status = lk_plan_finish(plan);
+  device->release(device, workspace, plan->workspace_bytes);
   return status;
 }
 

@@ -226,7 +226,7 @@ static void mixing_samples_is_refused_by_name(void **state) {
 }
 
 static void bf16_learns_as_fp32_does(void **state) {
-  if (!lk_cpu_runs_bf16()) skip();
+  if (!runs_in(LK_BF16)) skip();
   const char *options = "--batch 16 --steps 40 --lr 0.01 --replicas 2";
   samples set = labelled_images(64);
   history full = finish_training(start_training(se_resnext(lk_gelu), set, options, NULL));

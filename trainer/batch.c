@@ -4,6 +4,7 @@
 #include "ops/ops.h"
 #include "runtime/random.h"
 
+#include <math.h>
 #include <string.h>
 
 typedef struct share {
@@ -20,7 +21,8 @@ static lk_update_rule rule_of(const lk_settings *settings) {
                           .clip_norm = settings->clip_norm,
                           .is_adam = settings->optimizer != LK_SGD,
                           .nesterov = settings->nesterov,
-                          .decoupled_decay = settings->optimizer == LK_ADAMW};
+                          .decoupled_decay = settings->optimizer == LK_ADAMW,
+                          .skips_overflow = settings->precision == LK_PRECISION_FP16};
 }
 
 static int parts_of(const lk_task *task, lk_batch batch) {
@@ -33,7 +35,7 @@ static share share_of(lk_engine *engine, int replica, const lk_task *task, lk_ba
   int parts = parts_of(task, batch);
   lk_batch samples = lk_batch_part(lk_batch_part(batch, part, parts), comm->rank, comm->size);
   return (share){samples,
-                 {.layout = &engine->layout,
+                 {.layout = &engine->layouts[replica],
                   .comm = comm,
                   .rule = rule_of(&engine->settings),
                   .rows = (int64_t)lk_range_size(samples.places),
@@ -42,12 +44,12 @@ static share share_of(lk_engine *engine, int replica, const lk_task *task, lk_ba
                   .local_norms = engine->settings.no_sync_bn}};
 }
 
-static lk_plan *find_plan(const lk_replica *own, const lk_task *task, const lk_duty *duty) {
+static struct lk_cached_plan *find_plan(lk_replica *own, const lk_task *task, const lk_duty *duty) {
   for (int i = 0; i < own->plan_count; i++) {
-    const struct lk_cached_plan *cached = &own->plans[i];
+    struct lk_cached_plan *cached = &own->plans[i];
     if (cached->task == task && cached->duty.rows == duty->rows &&
         cached->duty.accumulates == duty->accumulates && cached->duty.updates == duty->updates)
-      return cached->plan;
+      return cached;
   }
   return NULL;
 }
@@ -63,7 +65,8 @@ static lk_status add_plan(lk_replica *own, lk_target *target, const lk_task *tas
   if (status == LK_OK) status = lk_compile(step, duty, target, out);
   lk_arena_free(&scratch);
   LK_TRY(status);
-  own->plans[own->plan_count++] = (struct lk_cached_plan){task, *duty, *out};
+  own->plans[own->plan_count++] =
+      (struct lk_cached_plan){.task = task, .duty = *duty, .plan = *out};
   own->workspace_bytes = LK_MAX(own->workspace_bytes, (*out)->workspace_bytes);
   own->most_rows = LK_MAX(own->most_rows, (size_t)duty->rows);
   return LK_OK;
@@ -74,7 +77,8 @@ lk_status lk_prepare_batch(lk_engine *engine, int replica, const lk_task *task, 
   lk_batch batch = lk_batch_at(&task->sampler, index);
   for (int part = 0; part < parts_of(task, batch); part++) {
     share next = share_of(engine, replica, task, batch, part);
-    lk_plan *plan = find_plan(own, task, &next.duty);
+    const struct lk_cached_plan *cached = find_plan(own, task, &next.duty);
+    lk_plan *plan = cached ? cached->plan : NULL;
     if (!plan)
       LK_TRY(add_plan(own, lk_team_target(engine->team, replica), task, &next.duty, &plan));
     own->collectives = lk_random(own->collectives, plan->collectives);
@@ -105,64 +109,104 @@ static lk_status count_targets(const running *self, int replica, double *out) {
                  LK_IGNORED_LABEL;
   }
   lk_comm *comm = lk_team_target(self->engine->team, replica)->comm;
-  return comm->all_reduce(comm, &count, out, 1);
+  return comm->sum_on_host(comm, &count, out, 1);
 }
 
-static void feed_samples(const lk_plan *plan, const char *name, const lk_tensor *array,
-                         const int64_t *samples) {
+static lk_status feed_array(lk_plan *plan, const char *name, const lk_tensor *array,
+                            const int64_t *samples) {
   const lk_tensor *input = lk_plan_feed(plan, name);
   if (input) lk_gather_samples(array, samples, input);
+  return lk_plan_send(plan, name);
 }
 
-static void feed_values(const lk_plan *plan, const char *name, const void *values) {
+static lk_status feed_samples(lk_replica *own, struct lk_cached_plan *cached, lk_batch samples) {
+  const lk_task *task = cached->task;
+  if (cached->is_stocked && cached->stock.epoch == samples.epoch &&
+      cached->stock.places.begin == samples.places.begin)
+    return LK_OK;
+  cached->is_stocked = true;
+  cached->stock = samples;
+  lk_list_samples(&task->sampler, samples, own->samples);
+  for (int i = 0; i < task->input_count; i++)
+    LK_TRY(feed_array(cached->plan, task->inputs[i].name, task->inputs[i].array, own->samples));
+  return feed_array(cached->plan, LK_LABEL_INPUT, task->labels, own->samples);
+}
+
+static lk_status feed_values(lk_plan *plan, const char *name, const void *values) {
   const lk_tensor *input = lk_plan_feed(plan, name);
   if (input) memcpy(input->data, values, lk_type_bytes(&input->type));
+  return lk_plan_send(plan, name);
 }
 
-static void feed(const running *self, const lk_plan *plan, const share *own, int64_t *samples,
-                 double targets) {
+static lk_status feed_scalars(const running *self, lk_plan *plan, lk_batch samples,
+                              double targets) {
   const lk_batch_job *job = self->job;
-  const lk_task *task = job->task;
-  lk_list_samples(&task->sampler, own->samples, samples);
-  for (int i = 0; i < task->input_count; i++)
-    feed_samples(plan, task->inputs[i].name, task->inputs[i].array, samples);
-  feed_samples(plan, LK_LABEL_INPUT, task->labels, samples);
-
-  uint64_t key = lk_random(lk_random(task->sampler.seed, LK_STREAM_DROPOUT), (uint64_t)job->index);
-  feed_values(plan, LK_RANDOM_INPUT,
-              (uint64_t[]){key, own->samples.places.begin - self->batch.places.begin});
-  feed_values(plan, LK_LOSS_SCALE_INPUT, (float[]){targets > 0 ? (float)(1 / targets) : 0});
-  feed_values(plan, LK_FACTORS_INPUT,
-              (double[LK_FACTOR_COUNT]){
-                  [LK_FACTOR_RATE] = job->rate, [LK_FACTOR_STEP] = (double)job->index + 1});
+  uint64_t key =
+      lk_random(lk_random(job->task->sampler.seed, LK_STREAM_DROPOUT), (uint64_t)job->index);
+  uint64_t random[] = {key, samples.places.begin - self->batch.places.begin};
+  float seed = targets > 0 ? (float)(job->loss_scale / targets) : 0;
+  double factors[LK_FACTOR_COUNT] = {[LK_FACTOR_RATE] = job->rate,
+                                     [LK_FACTOR_STEP] = (double)job->update,
+                                     [LK_FACTOR_LOSS_SCALE] = job->loss_scale};
+  LK_TRY(feed_values(plan, LK_RANDOM_INPUT, random));
+  LK_TRY(feed_values(plan, LK_LOSS_SCALE_INPUT, &seed));
+  return feed_values(plan, LK_FACTORS_INPUT, factors);
 }
 
-static double fetched(const lk_plan *plan, const char *name) {
+/* Gathers and sends the samples that follow `part`, while the device is busy with that. */
+static lk_status feed_ahead(const running *self, int replica, int part) {
+  const lk_task *task = self->job->task;
+  bool is_last = part + 1 == parts_of(task, self->batch);
+  lk_batch batch = is_last ? lk_batch_at(&task->sampler, self->job->index + 1) : self->batch;
+  /* Scoring starts from its first batch each time. */
+  if (task->mode != LK_TRAINING && batch.epoch > 0) return LK_OK;
+  share next = share_of(self->engine, replica, task, batch, is_last ? 0 : part + 1);
+  lk_replica *own = &self->engine->replicas[replica];
+  struct lk_cached_plan *cached = find_plan(own, task, &next.duty);
+  return cached ? feed_samples(own, cached, next.samples) : LK_OK;
+}
+
+static double fetched_sum(const lk_plan *plan, const char *name) {
   const lk_tensor *result = lk_plan_fetch(plan, name);
-  return result ? lk_get(result, 0) : 0;
+  double sum = 0;
+  for (size_t i = 0; result && i < lk_size(result); i++)
+    sum += lk_get(result, i);
+  return sum;
+}
+
+static lk_status run_part(const running *self, int replica, int part, double targets,
+                          double *totals) {
+  const lk_batch_job *job = self->job;
+  lk_replica *own = &self->engine->replicas[replica];
+  share next = share_of(self->engine, replica, job->task, self->batch, part);
+  struct lk_cached_plan *cached = find_plan(own, job->task, &next.duty);
+  if (!cached) return lk_fail(LK_FAILED, "no plan was prepared for this batch");
+  lk_plan *plan = cached->plan;
+  LK_TRY(feed_samples(own, cached, next.samples));
+  LK_TRY(feed_scalars(self, plan, next.samples, targets));
+  LK_TRY(lk_plan_start(plan, own->regions));
+  cached->is_stocked = false;
+  if (!plan->target->device.is_host) LK_TRY(feed_ahead(self, replica, part));
+  LK_TRY(lk_plan_finish(plan));
+
+  totals[LK_LOSS_SUM] += fetched_sum(plan, LK_LOSS_RESULT);
+  totals[LK_HIT_COUNT] += fetched_sum(plan, LK_HITS_RESULT);
+  totals[LK_OVERFLOWS] += !isfinite(fetched_sum(plan, LK_SQUARES_RESULT));
+  if (job->take_results && next.duty.rows)
+    job->take_results(job->context, plan, next.samples.places);
+  return LK_OK;
 }
 
 static lk_status run_replica(void *context, int replica) {
   running *self = context;
-  const lk_batch_job *job = self->job;
-  lk_replica *own = &self->engine->replicas[replica];
   double targets = 0;
   LK_TRY(count_targets(self, replica, &targets));
   double totals[LK_TOTAL_COUNT];
-  memcpy(totals, job->totals, sizeof totals);
-  for (int part = 0; part < parts_of(job->task, self->batch); part++) {
-    share next = share_of(self->engine, replica, job->task, self->batch, part);
-    lk_plan *plan = find_plan(own, job->task, &next.duty);
-    if (!plan) return lk_fail(LK_FAILED, "no plan was prepared for this batch");
-    feed(self, plan, &next, own->samples, targets);
-    LK_TRY(lk_plan_run(plan, own->regions));
-    totals[LK_LOSS_SUM] += fetched(plan, LK_LOSS_RESULT);
-    totals[LK_HIT_COUNT] += fetched(plan, LK_HITS_RESULT);
-    if (job->take_results && next.duty.rows)
-      job->take_results(job->context, plan, next.samples.places);
-  }
+  memcpy(totals, self->job->totals, sizeof totals);
+  for (int part = 0; part < parts_of(self->job->task, self->batch); part++)
+    LK_TRY(run_part(self, replica, part, targets, totals));
   lk_comm *comm = lk_team_target(self->engine->team, replica)->comm;
-  LK_TRY(comm->all_reduce(comm, totals, totals, LK_TOTAL_COUNT));
+  LK_TRY(comm->sum_on_host(comm, totals, totals, LK_TOTAL_COUNT));
   totals[LK_TARGET_COUNT] = targets;
   if (replica == 0) memcpy(self->totals, totals, sizeof totals);
   return LK_OK;

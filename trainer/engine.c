@@ -40,7 +40,9 @@ static lk_status adopt_model(lk_engine *engine, const lk_graph *graph) {
   bool *frozen = lk_arena_alloc(&engine->arena, (size_t)model->weight_count, sizeof *frozen);
   engine->replicas =
       lk_arena_alloc(&engine->arena, (size_t)engine->settings.replicas, sizeof *engine->replicas);
-  LK_ALLOCATED(frozen && engine->replicas);
+  engine->layouts =
+      lk_arena_alloc(&engine->arena, (size_t)engine->settings.replicas, sizeof *engine->layouts);
+  LK_ALLOCATED(frozen && engine->replicas && engine->layouts);
   LK_TRY(match_parameters(model, "freeze", engine->settings.freeze, frozen));
   for (int i = 0; i < model->weight_count; i++)
     model->weights[i].trainable &= !frozen[i];
@@ -56,7 +58,10 @@ lk_status lk_engine_open(lk_engine *engine, lk_world *world, const lk_graph *gra
   LK_TRY(lk_settings_compare(world, settings));
   LK_TRY(lk_world_agree(world, adopt_model(engine, graph)));
   LK_TRY(lk_world_require_same(world, lk_hash_structure(graph), "the model"));
-  return lk_team_create(world, replicas, engine->threads, &engine->team);
+  LK_TRY(lk_world_require_same(world, settings->uses_gpus, "whether it has a GPU; give --device"));
+  lk_team_shape shape = {
+      replicas, engine->threads, settings->uses_gpus, {settings->tf32, settings->nondeterministic}};
+  return lk_team_create(world, &shape, &engine->team);
 }
 
 void lk_engine_close(lk_engine *engine) {
@@ -85,20 +90,23 @@ static lk_status plan_state(lk_engine *engine, const lk_task *task, lk_arena *sc
 
   lk_graph *step = NULL;
   LK_TRY(lk_build_step(task, lk_probe_rows(task), scratch, &step));
-  engine->layout =
-      (lk_state_layout){.low = settings->precision == LK_PRECISION_BF16 ? LK_BF16 : LK_F32,
-                        .sharded = settings->strategy == LK_STRATEGY_REDUCE,
-                        .moment_count = settings->optimizer == LK_SGD ? settings->momentum > 0 : 2};
-  LK_TRY(lk_plan_buckets(step, decays, (size_t)(settings->bucket_mb * (1 << 20)),
-                         lk_team_target(engine->team, 0)->comm, &engine->arena, &engine->layout));
-  LK_REQUIRE(task->mode != LK_TRAINING || engine->layout.bucket_count > 0,
+  for (int r = 0; r < settings->replicas; r++) {
+    engine->layouts[r] = (lk_state_layout){
+        .low = lk_low_dtype(settings),
+        .sharded = settings->strategy == LK_STRATEGY_REDUCE,
+        .moment_count = settings->optimizer == LK_SGD ? settings->momentum > 0 : 2};
+    LK_TRY(lk_plan_buckets(step, decays, (size_t)(settings->bucket_mb * (1 << 20)),
+                           lk_team_target(engine->team, r)->comm, &engine->arena,
+                           &engine->layouts[r]));
+  }
+  LK_REQUIRE(task->mode != LK_TRAINING || engine->layouts->bucket_count > 0,
              "there is nothing to train: the loss depends on no parameter that is not frozen");
   return LK_OK;
 }
 
 static lk_status check_task(lk_engine *engine, lk_task *task, const lk_data *data) {
   LK_TRY(lk_task_init(task, data, lk_team_target(engine->team, 0)->comm->size, &engine->arena));
-  if (engine->layout.slots) return LK_OK;
+  if (engine->layouts->slots) return LK_OK;
   lk_arena scratch = {0};
   lk_status status = plan_state(engine, task, &scratch);
   lk_arena_free(&scratch);
@@ -153,10 +161,24 @@ static lk_status reserve_workspaces(lk_engine *engine) {
   return LK_OK;
 }
 
+static lk_status check_room(const lk_engine *engine) {
+  for (int r = 0; r < engine->settings.replicas; r++) {
+    lk_target *target = lk_team_target(engine->team, r);
+    size_t state = lk_state_bytes(&engine->layouts[r], target->comm->members);
+    size_t step = engine->replicas[r].workspace_bytes;
+    LK_TRY(lk_context(target->device.require_room(&target->device, state + step),
+                      "the model's state takes %zu MiB, and a step %zu MiB, which a lower --batch "
+                      "or --accumulate reduces",
+                      lk_ceil_div(state, 1 << 20), lk_ceil_div(step, 1 << 20)));
+  }
+  return LK_OK;
+}
+
 lk_status lk_engine_reserve(lk_engine *engine) {
+  LK_TRY(lk_world_agree(engine->world, check_room(engine)));
   engine->state = (lk_state){.world = engine->world,
-                             .comms = lk_team_comms(engine->team),
-                             .layout = &engine->layout,
+                             .team = engine->team,
+                             .layouts = engine->layouts,
                              .replicas = (int)engine->settings.replicas};
   LK_TRY(lk_state_reserve(&engine->state));
   return lk_world_agree(engine->world, reserve_workspaces(engine));
@@ -174,7 +196,7 @@ static lk_status load_weights_file(lk_engine *engine, const lk_safetensors *file
     }
     lk_tensor values;
     LK_TRY(lk_safetensors_find(file, weight->name, &weight->shape, &values));
-    lk_state_write(&engine->state, i, LK_MASTER, &values);
+    LK_TRY(lk_state_write(&engine->state, i, LK_MASTER, &values));
     found++;
   }
   LK_REQUIRE(found, "%s has none of the model's tensors, which are %s", file->path.text,
@@ -188,11 +210,12 @@ lk_status lk_engine_load(lk_engine *engine, const lk_graph *graph) {
   if (engine->world->size > 1)
     LK_TRY(
         lk_world_require_same(engine->world, lk_hash_weights(graph), "the model's first weights"));
-  for (int i = 0; i < graph->weight_count; i++)
-    lk_state_write(&engine->state, i, LK_MASTER,
-                   &(lk_tensor){{LK_F32, graph->weights[i].shape}, graph->weights[i].data});
   lk_status status = LK_OK;
-  if (engine->settings.weights[0]) {
+  for (int i = 0; status == LK_OK && i < graph->weight_count; i++)
+    status =
+        lk_state_write(&engine->state, i, LK_MASTER,
+                       &(lk_tensor){{LK_F32, graph->weights[i].shape}, graph->weights[i].data});
+  if (status == LK_OK && engine->settings.weights[0]) {
     lk_safetensors file;
     status = lk_safetensors_open(engine->settings.weights, &file);
     if (status == LK_OK) status = load_weights_file(engine, &file);

@@ -19,6 +19,8 @@ typedef struct lk_replica {
     const lk_task *task;
     lk_duty duty;
     lk_plan *plan;
+    bool is_stocked; /* Its next run's samples are on their way. */
+    lk_batch stock;
   } plans[LK_MAX_PLANS];
   int plan_count;
   uint64_t collectives; /* A hash of all that it will take part in. */
@@ -35,7 +37,7 @@ typedef struct lk_engine {
   lk_team *team;
   int threads;
   lk_replica *replicas;
-  lk_state_layout layout;
+  lk_state_layout *layouts; /* Per replica. They differ only in what each holds. */
   lk_state state;
 } lk_engine;
 
@@ -60,12 +62,21 @@ void lk_engine_expect(lk_engine *engine, bool slow_work);
 
 /* ---- batch.c ---- */
 
-enum { LK_LOSS_SUM, LK_TARGET_COUNT, LK_HIT_COUNT, LK_STOP_VOTES, LK_SAVE_VOTES, LK_TOTAL_COUNT };
+enum {
+  LK_LOSS_SUM,
+  LK_TARGET_COUNT,
+  LK_HIT_COUNT,
+  LK_OVERFLOWS,
+  LK_STOP_VOTES,
+  LK_SAVE_VOTES,
+  LK_TOTAL_COUNT
+};
 
 typedef struct lk_batch_job {
   const lk_task *task;
-  int64_t index; /* Of the batch, from 0. */
-  double rate;
+  int64_t index;  /* Of the batch, from 0. */
+  int64_t update; /* Which this would be, from 1. */
+  double rate, loss_scale;
   /* Called on each replica's thread after its plan has run, with the places that it covered. */
   void (*take_results)(void *context, const lk_plan *plan, lk_range places);
   void *context;

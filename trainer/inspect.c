@@ -31,7 +31,7 @@ static const char *role_of(const inspection *self, int weight) {
   const lk_engine *engine = &self->engine;
   if (!self->graph->weights[weight].trainable) return "buffer";
   if (!engine->model->weights[weight].trainable) return "frozen";
-  return engine->layout.slots && engine->layout.slots[weight].bucket < 0 ? "unused" : "trained";
+  return engine->layouts->slots && engine->layouts->slots[weight].bucket < 0 ? "unused" : "trained";
 }
 
 static void describe_model(inspection *self) {
@@ -89,17 +89,19 @@ static void describe_step(inspection *self) {
                                                 handle->name ? handle->name : ""));
   }
   json_t *buckets = json_array();
-  for (int i = 0; i < engine->layout.bucket_count; i++) {
-    const lk_bucket *bucket = &engine->layout.buckets[i];
+  for (int i = 0; i < engine->layouts->bucket_count; i++) {
+    const lk_bucket *bucket = &engine->layouts->buckets[i];
     self->failed |= json_array_append_new(
         buckets, json_pack("{s:s, s:i, s:I}", "dtype", lk_dtype_name(bucket->dtype), "tensors",
                            bucket->weight_count, "elements", (json_int_t)bucket->count));
   }
+  put(self, "device", json_string(plan->target->device.name));
   put(self, "handles", handles);
   put(self, "slow_fallbacks", slow);
+  if (plan->expanded.length) put(self, "run_as_simpler_ops", json_string(plan->expanded.text));
   put(self, "buckets", buckets);
   put(self, "state_bytes",
-      json_integer((json_int_t)lk_state_bytes(&engine->layout, (int)engine->settings.replicas)));
+      json_integer((json_int_t)lk_state_bytes(engine->layouts, plan->target->comm->members)));
   put(self, "workspace_bytes", json_integer((json_int_t)replica->workspace_bytes));
 }
 

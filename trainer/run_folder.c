@@ -104,9 +104,12 @@ static lk_status append_row(lk_run *run, json_t *row) {
 
 lk_status lk_run_log_step(lk_run *run, const lk_progress *progress) {
   /* JSON has no infinity: json_real() gives NULL for it, which "o?" writes as null. */
-  return append_row(run, json_pack("{s:I, s:f, s:o?, s:f}", "step", (json_int_t)progress->step,
-                                   "loss", progress->loss, "lr", json_real(progress->learning_rate),
-                                   "step_ms", progress->step_ms));
+  return append_row(
+      run, json_pack("{s:I, s:f, s:o?, s:f, s:o*, s:o*}", "step", (json_int_t)progress->step,
+                     "loss", progress->loss, "lr", json_real(progress->learning_rate), "step_ms",
+                     progress->step_ms, "loss_scale",
+                     progress->loss_scale != 1 ? json_real(progress->loss_scale) : NULL, "skipped",
+                     progress->skipped ? json_true() : NULL));
 }
 
 lk_status lk_run_log_evaluation(lk_run *run, const lk_progress *progress) {

@@ -1,7 +1,7 @@
 /* Reading settings from text, and checking them against each other. */
 #include "trainer/settings_table.h"
 
-#include "ops/kernel.h"
+#include "ops/cuda/backend.h"
 #include "runtime/file.h"
 
 #include <errno.h>
@@ -148,17 +148,36 @@ static lk_status check_combinations(const lk_settings *s) {
   return LK_OK;
 }
 
+static lk_status choose_device(lk_settings *settings) {
+  bool has_gpu = false;
+  lk_status found = settings->device == LK_DEVICE_CPU ? LK_UNSUPPORTED : lk_cuda_find(&has_gpu);
+  settings->uses_gpus = found == LK_OK;
+  if (settings->device == LK_DEVICE_CUDA) return lk_context(found, "--device cuda");
+  if (has_gpu && found != LK_OK)
+    lk_notice("using the CPU, although there is a GPU: %s", lk_error_message());
+  return LK_OK;
+}
+
 lk_status lk_settings_resolve(lk_settings *settings) {
   LK_TRY(check_combinations(settings));
+  LK_TRY(choose_device(settings));
   if (settings->weight_decay == LK_UNDECIDED)
     settings->weight_decay = settings->optimizer == LK_ADAMW ? 0.01 : 0;
-  if (settings->device == LK_DEVICE_CUDA)
-    return lk_fail(LK_UNSUPPORTED, "this build has no CUDA backend: use --device cpu");
   if (settings->precision == LK_PRECISION_AUTO)
-    settings->precision = lk_cpu_has_bf16() ? LK_PRECISION_BF16 : LK_PRECISION_FP32;
+    settings->precision =
+        settings->uses_gpus || lk_cpu_has_bf16() ? LK_PRECISION_BF16 : LK_PRECISION_FP32;
+  if (settings->uses_gpus) return LK_OK;
+  if (settings->precision == LK_PRECISION_FP16)
+    return lk_fail(LK_UNSUPPORTED,
+                   "fp16 needs a GPU: on the CPU, use --precision fp32, bf16 or auto");
   if (settings->precision == LK_PRECISION_BF16 && !lk_cpu_runs_bf16())
     return lk_fail(LK_UNSUPPORTED,
                    "bf16 needs AVX-512, and this processor has %s: use --precision fp32 or auto",
                    lk_cpu_instruction_set());
   return LK_OK;
+}
+
+lk_dtype lk_low_dtype(const lk_settings *settings) {
+  if (settings->precision == LK_PRECISION_FP16) return LK_F16;
+  return settings->precision == LK_PRECISION_BF16 ? LK_BF16 : LK_F32;
 }

@@ -11,7 +11,7 @@
 enum { LK_CROSS_ENTROPY, LK_MSE, LK_BCE, LK_MODEL_LOSS };
 enum { LK_SGD, LK_ADAM, LK_ADAMW };
 enum { LK_CONSTANT_RATE, LK_COSINE_RATE, LK_LINEAR_RATE, LK_STEP_RATE };
-enum { LK_PRECISION_FP32, LK_PRECISION_BF16, LK_PRECISION_AUTO };
+enum { LK_PRECISION_FP32, LK_PRECISION_BF16, LK_PRECISION_FP16, LK_PRECISION_AUTO };
 enum { LK_DEVICE_AUTO, LK_DEVICE_CPU, LK_DEVICE_CUDA };
 enum { LK_STRATEGY_REDUCE, LK_STRATEGY_ALL_REDUCE };
 
@@ -26,9 +26,10 @@ struct lk_settings {
       timeout;
   int64_t warmup, step_size, batch, accumulate, steps, epochs, seed;
   int64_t replicas, threads, checkpoint_every, keep, stop_after, eval_every;
-  bool nesterov, no_shuffle, as_exported, no_sync_bn, per_replica, resume;
+  bool nesterov, no_shuffle, as_exported, no_sync_bn, per_replica, tf32, nondeterministic, resume;
   char no_decay[PATH_MAX], freeze[PATH_MAX]; /* Patterns, one per line. */
   char weights[PATH_MAX];
+  bool uses_gpus; /* What `device` comes to on this machine. */
 };
 
 /* A copy of `settings`, or the defaults for NULL. */
@@ -38,6 +39,9 @@ bool lk_settings_given(const lk_settings *settings, const char *name);
 /* Decides the defaults that depend on other settings or on the hardware, and refuses those that
  * contradict each other. */
 lk_status lk_settings_resolve(lk_settings *settings);
+
+/* The type in which resolved settings store activations. */
+lk_dtype lk_low_dtype(const lk_settings *settings);
 
 /* What a run stores. NULL without memory, or if a text is not UTF-8. */
 json_t *lk_settings_to_json(const lk_settings *settings);

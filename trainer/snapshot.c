@@ -3,7 +3,6 @@
 #include "checkpoint/checkpoint.h"
 
 #include <inttypes.h>
-#include <math.h>
 
 /* The tensors of one of a checkpoint's files. */
 typedef struct listing {
@@ -37,7 +36,7 @@ static lk_status list_tensors(const lk_engine *engine, lk_checkpoint_file file, 
                    lk_arena_alloc(arena, most, sizeof *out->entries)};
   LK_ALLOCATED(out->source.tensors && out->entries);
   for (int weight = 0; weight < model->weight_count; weight++) {
-    int moments = engine->layout.slots[weight].bucket < 0 ? 0 : engine->layout.moment_count;
+    int moments = engine->layouts->slots[weight].bucket < 0 ? 0 : engine->layouts->moment_count;
     for (int i = 0; i < (file == LK_MODEL_FILE ? 1 : moments); i++) {
       lk_region region = file == LK_MODEL_FILE ? LK_MASTER : (lk_region)(LK_FIRST_MOMENT + i);
       const char *name =
@@ -49,23 +48,6 @@ static lk_status list_tensors(const lk_engine *engine, lk_checkpoint_file file, 
     }
   }
   return LK_OK;
-}
-
-/* Each replica looks at its own shard. */
-static bool weights_are_finite(lk_engine *engine) {
-  size_t faults = 0;
-  for (int r = 0; r < engine->settings.replicas; r++) {
-    for (int b = 0; b < engine->layout.bucket_count; b++) {
-      const lk_bucket *bucket = &engine->layout.buckets[b];
-      lk_range own = lk_own_shard(lk_team_target(engine->team, r)->comm, bucket->count);
-      lk_location where = lk_bucket_location(bucket, LK_MASTER, own.begin);
-      const float *values =
-          (const float *)(engine->replicas[r].regions[where.region] + where.offset);
-      for (size_t i = 0; i < lk_range_size(own); i++)
-        faults += isfinite(values[i]) ? 0 : 1;
-    }
-  }
-  return !faults;
 }
 
 static lk_status write_checkpoint(lk_engine *engine, const char *folder, int64_t step,
@@ -82,17 +64,19 @@ static lk_status write_checkpoint(lk_engine *engine, const char *folder, int64_t
   return writes ? lk_checkpoint_prune(folder, step, engine->settings.keep) : LK_OK;
 }
 
-lk_status lk_snapshot_save(lk_engine *engine, const lk_task *task, const char *folder,
-                           int64_t step) {
-  lk_status status = LK_OK;
-  if (!weights_are_finite(engine))
+lk_status lk_snapshot_save(lk_engine *engine, const lk_task *task, const lk_loss_scaler *scaler,
+                           const char *folder, int64_t step) {
+  bool is_finite = false;
+  lk_status status = lk_state_is_finite(&engine->state, &is_finite);
+  if (status == LK_OK && !is_finite)
     status = lk_fail(LK_DIVERGED, "the weights are not finite after step %" PRId64, step);
   LK_TRY(lk_world_agree(engine->world, status));
 
   lk_batch next = lk_batch_at(&task->sampler, step);
   json_t *state =
-      json_pack("{s:I, s:I, s:o}", "epoch", (json_int_t)next.epoch, "place",
-                (json_int_t)next.places.begin, "settings", lk_settings_to_json(&engine->settings));
+      json_pack("{s:I, s:I, s:o, s:o*}", "epoch", (json_int_t)next.epoch, "place",
+                (json_int_t)next.places.begin, "settings", lk_settings_to_json(&engine->settings),
+                "loss_scaler", lk_loss_scaler_to_json(scaler));
   lk_arena arena = {0};
   status = write_checkpoint(engine, folder, step, state, &arena);
   lk_arena_free(&arena);
@@ -108,17 +92,21 @@ static lk_status load_files(lk_engine *engine, const lk_checkpoint *checkpoint, 
       lk_tensor values;
       LK_TRY(lk_safetensors_find(&checkpoint->files[file], list.source.tensors[i].name,
                                  &list.source.tensors[i].shape, &values));
-      lk_state_write(&engine->state, list.entries[i].weight, list.entries[i].region, &values);
+      LK_TRY(
+          lk_state_write(&engine->state, list.entries[i].weight, list.entries[i].region, &values));
     }
   }
   return LK_OK;
 }
 
-lk_status lk_snapshot_restore(lk_engine *engine, const char *folder, int64_t step) {
+lk_status lk_snapshot_restore(lk_engine *engine, lk_loss_scaler *scaler, const char *folder,
+                              int64_t step) {
   lk_checkpoint checkpoint;
   lk_arena arena = {0};
   lk_status status = lk_checkpoint_open(folder, step, false, &checkpoint);
   if (status == LK_OK) status = load_files(engine, &checkpoint, &arena);
+  if (status == LK_OK)
+    status = lk_loss_scaler_restore(scaler, json_object_get(checkpoint.state, "loss_scaler"));
   lk_checkpoint_close(&checkpoint);
   lk_arena_free(&arena);
   return lk_world_agree(engine->world, status);

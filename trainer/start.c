@@ -140,16 +140,22 @@ static void tell_user(start *self) {
   const lk_engine *engine = &trainer->engine;
   lk_text idle = {0};
   for (int i = 0; i < engine->model->weight_count; i++)
-    if (engine->model->weights[i].trainable && engine->layout.slots[i].bucket < 0)
+    if (engine->model->weights[i].trainable && engine->layouts->slots[i].bucket < 0)
       lk_text_add(&idle, ", ", "%s", engine->model->weights[i].name);
   if (idle.length)
     lk_notice("the loss does not depend on these parameters, which stay as they are: %s",
               idle.text);
   if (self->job.graph->remarks && !self->origin.resumes) lk_notice("%s", self->job.graph->remarks);
-  lk_text_add(&trainer->description, "",
-              "%d x %" PRId64 " replica(s) of %d thread(s) on the CPU (%s), in %s",
-              self->world->size, self->settings.replicas, engine->threads, lk_cpu_instruction_set(),
-              lk_dtype_name(engine->layout.low));
+  const lk_device *device = &lk_team_target(engine->team, 0)->device;
+  lk_text *text = &trainer->description;
+  lk_text_add(text, " ", "%d x %" PRId64 " replica(s)", self->world->size, self->settings.replicas);
+  if (device->is_host) {
+    lk_text_add(text, " ", "of %d thread(s) on the CPU (%s),", engine->threads,
+                lk_cpu_instruction_set());
+  } else {
+    lk_text_add(text, " ", "on the GPU (%s),", device->name);
+  }
+  lk_text_add(text, " ", "in %s", lk_dtype_name(engine->layouts->low));
 }
 
 static lk_status set_up(start *self) {
@@ -165,13 +171,14 @@ static lk_status set_up(start *self) {
   int64_t per_epoch = lk_steps_per_epoch(&trainer->training.sampler);
   trainer->folder = lk_path_of("%s", folder ? folder : "");
   trainer->saved_step = step;
+  trainer->scaler = lk_loss_scaler_for(&self->settings);
   trainer->progress.step = step;
   trainer->progress.total_steps =
       self->settings.steps ? self->settings.steps : LK_MAX(self->settings.epochs, 1) * per_epoch;
   trainer->progress.finished = lk_trainer_is_finished(trainer);
 
   LK_TRY(lk_engine_reserve(&trainer->engine));
-  LK_TRY(step ? lk_snapshot_restore(&trainer->engine, folder, step)
+  LK_TRY(step ? lk_snapshot_restore(&trainer->engine, &trainer->scaler, folder, step)
               : lk_engine_load(&trainer->engine, self->job.graph));
   bool writes = folder && world->rank == 0 && !trainer->progress.finished;
   LK_TRY(lk_world_agree(world, writes ? write_run(self) : LK_OK));

@@ -51,9 +51,13 @@ static lk_status train_batch(lk_trainer *trainer, lk_batch_job *job) {
   lk_progress *progress = &trainer->progress;
   const lk_settings *settings = &trainer->engine.settings;
   if (trainer->step_began == 0) trainer->step_began = lk_seconds();
+  /* A step that overflows uses up its samples, but the schedule and Adam's count hold still. */
+  int64_t updates = progress->step - trainer->scaler.skipped_steps;
   *job = (lk_batch_job){.task = &trainer->training,
                         .index = progress->step,
-                        .rate = lk_scheduled_rate(settings, progress->step, progress->total_steps)};
+                        .update = updates + 1,
+                        .rate = lk_scheduled_rate(settings, updates, progress->total_steps),
+                        .loss_scale = trainer->scaler.scale};
   job->totals[LK_STOP_VOTES] = atomic_load(&trainer->wants_stop);
   job->totals[LK_SAVE_VOTES] = settings->checkpoint_every == LK_UNDECIDED &&
                                lk_seconds() - trainer->saved_at > seconds_between_checkpoints;
@@ -63,6 +67,9 @@ static lk_status train_batch(lk_trainer *trainer, lk_batch_job *job) {
   if (!isfinite(loss))
     return lk_fail(LK_DIVERGED, "the loss of step %" PRId64 " is %s", progress->step + 1,
                    isnan(loss) ? "NaN" : "infinite");
+  bool overflowed = job->totals[LK_OVERFLOWS] > 0;
+  LK_TRY(lk_loss_scaler_adapt(&trainer->scaler, overflowed));
+
   double now = lk_seconds();
   *progress = (lk_progress){
       .step = progress->step + 1,
@@ -70,7 +77,9 @@ static lk_status train_batch(lk_trainer *trainer, lk_batch_job *job) {
       .samples = (int64_t)lk_range_size(lk_batch_at(&trainer->training.sampler, job->index).places),
       .loss = loss,
       .learning_rate = job->rate,
-      .step_ms = 1e3 * (now - trainer->step_began)};
+      .step_ms = 1e3 * (now - trainer->step_began),
+      .loss_scale = job->loss_scale,
+      .skipped = overflowed};
   trainer->step_began = now;
   progress->finished = lk_trainer_is_finished(trainer);
   lk_engine_expect(&trainer->engine, false);
@@ -98,8 +107,8 @@ static lk_status take_step(lk_trainer *trainer) {
                (reached_end(trainer) && settings->checkpoint_every != 0);
   if (saves && trainer->folder.text[0]) {
     LK_TRY(record(trainer, sync_metrics));
-    LK_TRY(lk_snapshot_save(&trainer->engine, &trainer->training, trainer->folder.text,
-                            progress->step));
+    LK_TRY(lk_snapshot_save(&trainer->engine, &trainer->training, &trainer->scaler,
+                            trainer->folder.text, progress->step));
     progress->saved = true;
     trainer->saved_step = progress->step;
     trainer->saved_at = lk_seconds();

@@ -2,6 +2,7 @@
 #define LK_TRAINER_TRAINER_H
 
 #include "trainer/engine.h"
+#include "trainer/loss_scaler.h"
 #include "trainer/run_folder.h"
 
 #include <stdatomic.h>
@@ -14,6 +15,7 @@ struct lk_trainer {
   lk_run run;     /* Open on rank 0 alone. */
 
   lk_progress progress;
+  lk_loss_scaler scaler;
   int64_t saved_step;
   double step_began, saved_at;
   atomic_bool wants_stop;

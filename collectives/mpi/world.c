@@ -73,6 +73,7 @@ static bool can_share_memory(lk_world *world, MPI_Comm host) {
 
 static lk_status split_host(lk_world *world, MPI_Comm host) {
   LK_TRY(count_cores(world, host));
+  LK_MPI(MPI_Comm_rank(host, &world->host_rank));
   int color = can_share_memory(world, host) ? 0 : 1 + world->rank;
   LK_MPI(MPI_Comm_split(host, color, world->rank, &world->mpi->group));
   LK_MPI(MPI_Comm_rank(world->mpi->group, &world->group_rank));

@@ -45,7 +45,7 @@ static lk_value gradients_of(const sharing *pass, const lk_bucket *bucket, int m
 static bool sums_while_updating(const lk_duty *duty) {
   return duty->comm->size == 1 ||
          (duty->layout->sharded && duty->comm->members == duty->comm->size &&
-          duty->rule.clip_norm == 0);
+          !lk_needs_gradient_norm(&duty->rule));
 }
 
 /* An idle replica must still take part, although nothing may read the sum. */
@@ -171,7 +171,9 @@ static void update_weights(const sharing *pass) {
   const lk_state_layout *layout = duty->layout;
   lk_graph *g = pass->g;
   lk_value factors = lk_input(g, LK_FACTORS_INPUT, LK_F64, LK_SHAPE(LK_FACTOR_COUNT));
-  lk_value squares = duty->rule.clip_norm > 0 ? gradient_squares(pass) : LK_NO_VALUE;
+  lk_value squares = lk_needs_gradient_norm(&duty->rule) ? gradient_squares(pass) : LK_NO_VALUE;
+  if (duty->rule.skips_overflow)
+    lk_graph_add_result(g, (lk_result){.value = squares, .name = LK_SQUARES_RESULT});
   if (layout->sharded && duty->comm->members > 1) lk_emit(g, &lk_op_barrier, NULL, 0, NULL);
   for (int i = 0; i < layout->bucket_count; i++)
     update_bucket(pass, &layout->buckets[i], factors, squares);

@@ -5,7 +5,7 @@
 
 #include "collectives/comm.h"
 #include "executor/buckets.h"
-#include "ops/update.h"
+#include "ops/shared/update.h"
 
 /* An input's real type. With data, the input becomes a constant. */
 typedef struct lk_binding {
@@ -54,6 +54,8 @@ typedef struct lk_duty {
 
 /* The name of the input that holds the optimizer's LK_UPDATE_FACTORS. */
 #define LK_FACTORS_INPUT "lockstep.factors"
+/* The name of the result that holds LK_UPDATE_SQUARES, if the rule skips an overflow. */
+#define LK_SQUARES_RESULT "lockstep.squares"
 
 /* Puts weights and gradients in their places, and adds the collectives and the update. */
 lk_status lk_parallelize(lk_graph **graph, const lk_duty *duty);

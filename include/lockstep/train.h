@@ -44,6 +44,8 @@ typedef struct lk_progress {
   double learning_rate, step_ms;
   bool saved, evaluated;
   lk_evaluation evaluation;
+  double loss_scale; /* 1, except in fp16. */
+  bool skipped;      /* The gradients overflowed: the weights, moments and schedule held still. */
 } lk_progress;
 
 /* Where the run stands, and what its last step did. Not collective. */

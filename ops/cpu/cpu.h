@@ -14,7 +14,6 @@ typedef struct lk_cpu_request {
   const lk_node *node;
 } lk_cpu_request;
 
-/* Operands are numbered through the inputs and then the outputs. */
 const lk_value_info *lk_operand_info(const lk_cpu_request *request, int operand);
 
 typedef struct lk_cpu_kernel lk_cpu_kernel;
@@ -72,7 +71,7 @@ static inline lk_status lk_no_kernel(void) {
   return lk_fail(LK_UNSUPPORTED, "the CPU has no kernel for these types");
 }
 
-extern lk_cpu_entries lk_gemm_entries, lk_conv_entries, lk_exchange_entries, lk_lookup_entries;
+extern lk_cpu_entries lk_gemm_entries, lk_conv_entries, lk_lookup_entries;
 
 /* Runs the op's reference kernel, for any node that has one. */
 extern const lk_cpu_entry lk_fallback_entry;

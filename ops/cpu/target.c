@@ -9,10 +9,7 @@
 enum { MIN_ELEMENTS_PER_PART = 1 << 14 };
 
 const lk_value_info *lk_operand_info(const lk_cpu_request *request, int operand) {
-  const lk_node *node = request->node;
-  bool is_input = operand < node->input_count;
-  return lk_info(request->graph,
-                 is_input ? node->inputs[operand] : node->outputs[operand - node->input_count]);
+  return lk_operand_of(request->graph, request->node, operand);
 }
 
 void lk_cpu_split(const lk_cpu_request *request, lk_cpu_kernel *kernel, size_t elements,
@@ -75,12 +72,9 @@ static bool operands_suit(const lk_cpu_request *request, const lk_cpu_entry *ent
   for (int i = 0; i < node->input_count + node->output_count; i++) {
     const lk_type *type = &lk_operand_info(request, i)->type;
     bool is_input = i < node->input_count;
-    bool needs_fp32 = is_input ? lk_mask_has(node->op->full_inputs, i)
-                               : lk_mask_has(node->op->full_outputs, i - node->input_count);
-    if (type->dtype == LK_F16 || (type->dtype == LK_BF16 && needs_fp32)) return false;
+    if (type->dtype == LK_F16 || (type->dtype == LK_BF16 && lk_needs_fp32(node, i))) return false;
     if (type->dtype == LK_F64 && !lk_mask_has(entry->f64_operands, i)) return false;
-    if (is_input && lk_elements(&type->shape) == 0 && !(node->op->traits & LK_COLLECTIVE))
-      return false;
+    if (is_input && lk_elements(&type->shape) == 0) return false;
   }
   return true;
 }
@@ -107,8 +101,9 @@ static lk_status prepare_entry(const lk_cpu_request *request, const lk_cpu_entry
 static lk_status prepare(lk_target *target, const lk_graph *graph, const lk_node *node,
                          lk_kernel **out) {
   static const lk_cpu_entry *const portable[] = {lk_gemm_entries, lk_conv_entries,
-                                                 lk_exchange_entries, lk_lookup_entries, NULL};
+                                                 lk_lookup_entries, NULL};
   *out = NULL;
+  if (node->op->traits & LK_COLLECTIVE) return lk_prepare_exchange(target->comm, graph, node, out);
   lk_cpu_request request = {target, graph, node};
   const lk_cpu_entry *entry = search(portable, node->op);
   if (!entry) entry = search(lk_best_vector_build(), node->op);
@@ -118,6 +113,13 @@ static lk_status prepare(lk_target *target, const lk_graph *graph, const lk_node
   return prepare_entry(&request, &lk_fallback_entry, out);
 }
 
+static lk_status already_finished(lk_target *target) {
+  return LK_OK;
+}
+
 lk_target lk_cpu_target(int threads, lk_comm *comm) {
-  return (lk_target){lk_cpu_device(threads), comm, prepare};
+  return (lk_target){.device = lk_cpu_device(threads),
+                     .comm = comm,
+                     .prepare = prepare,
+                     .finish = already_finished};
 }

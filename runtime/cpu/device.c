@@ -16,6 +16,11 @@ void lk_free_pages(void *memory, size_t bytes) {
   if (memory) munmap(memory, LK_MAX(bytes, 1));
 }
 
+/* The system may promise more memory than it has, so only an allocation can tell. */
+static lk_status require_room(lk_device *device, size_t bytes) {
+  return LK_OK;
+}
+
 static lk_status alloc(lk_device *device, size_t bytes, void **out) {
   return lk_alloc_pages(bytes, out);
 }
@@ -39,9 +44,13 @@ static lk_status already_done(lk_device *device) {
 
 lk_device lk_cpu_device(int threads) {
   return (lk_device){.name = "cpu",
+                     .is_host = true,
                      .threads = threads,
+                     .require_room = require_room,
                      .alloc = alloc,
                      .release = release,
+                     .alloc_staging = alloc,
+                     .release_staging = release,
                      .copy = copy,
                      .record = already_ordered,
                      .wait = already_ordered,

@@ -99,61 +99,76 @@ value_list run_reference(const lk_graph *step, const value_list *inputs) {
 }
 
 /* Precision flows from the inputs, and a result that is read twice is not widened at its source. */
-static void store_inputs_low(lk_graph *g) {
+static void store_inputs_low(lk_graph *g, lk_dtype low) {
   g->mixed = true;
   for (int i = 0; i < g->node_count; i++) {
     lk_node *node = g->nodes[i];
     if (node->op != &lk_op_input || node->attrs.dtype != LK_F32) continue;
-    node->attrs.dtype = LK_BF16;
-    g->values[node->outputs[0]]->type.dtype = LK_BF16;
+    node->attrs.dtype = low;
+    g->values[node->outputs[0]]->type.dtype = low;
   }
   for (int i = g->result_count - 1; i >= 0; i--)
     lk_graph_add_result(g, (lk_result){.value = g->results[i].value, .role = LK_KEPT});
 }
 
-static lk_plan *compile(lk_graph *step, lk_target *target, const backend_choice *choice) {
-  lk_graph *g = step;
-  expect_ok(lk_expand_op(&g, NULL)); /* A copy, for what follows to change. */
-  if (choice->fuses) expect_ok(lk_fuse_epilogues(&g));
-  if (choice->precision == LK_BF16) {
-    store_inputs_low(g);
-    expect_ok(lk_set_precision(&g, &(lk_state_layout){.low = LK_BF16}));
-  }
-  if (choice->fuses) expect_ok(lk_fuse_chains(&g));
-  expect_ok(lk_lay_out(&g));
-  lk_plan *plan = NULL;
-  const lk_op_def *refused = NULL;
-  expect_ok(lk_plan_create(g, target, &plan, &refused));
-  return plan;
+static lk_status lower(lk_graph **g, const void *context) {
+  const backend_choice *choice = context;
+  LK_TRY(lk_expand_op(g, NULL)); /* A copy, for what follows to change. */
+  if (choice->fuses) LK_TRY(lk_fuse_epilogues(g));
+  if (choice->precision != LK_F32) store_inputs_low(*g, choice->precision);
+  LK_TRY(lk_set_precision(g, &(lk_state_layout){.low = choice->precision}));
+  if (choice->fuses) LK_TRY(lk_fuse_chains(g));
+  return lk_lay_out(g);
 }
 
+static void copy_now(lk_device *device, void *to, const void *from, size_t bytes) {
+  expect_ok(device->copy(device, LK_LANE_COPY, to, from, bytes));
+  expect_ok(device->synchronize(device));
+}
+
+/* One block holds the weights, the workspace and a guard. */
 static void run_plan(lk_plan *plan, const value_list *inputs) {
   enum { WEIGHTS = 64, GUARD = 256 };
   for (int i = 0; i < inputs->count; i++) {
     const lk_tensor *from = &inputs->items[i].tensor;
     const lk_tensor *to = lk_plan_feed(plan, inputs->items[i].name);
     if (to) lk_convert(to->data, to->type.dtype, from->data, from->type.dtype, lk_size(to));
+    expect_ok(lk_plan_send(plan, inputs->items[i].name));
   }
-  float weights[WEIGHTS];
-  for (int i = 0; i < WEIGHTS; i++)
-    weights[i] = (float)i;
-  void *workspace = NULL;
-  size_t bytes = plan->workspace_bytes;
-  expect_ok(lk_alloc_pages(bytes + GUARD, &workspace));
+  size_t bytes = WEIGHTS * sizeof(float) + plan->workspace_bytes + GUARD;
+  unsigned char *image = memset(test_memory(bytes, 1), 0xFF, bytes);
+  for (size_t i = 0; i < WEIGHTS; i++)
+    lk_store_real(image, LK_F32, i, (double)i);
+  lk_device *device = &plan->target->device;
+  void *block = NULL;
+  expect_ok(device->alloc(device, bytes, &block));
+  copy_now(device, block, image, bytes);
   char *regions[LK_REGION_COUNT] = {
-      [LK_WORKSPACE] = memset(workspace, 0xFF, bytes + GUARD), [LK_WEIGHTS] = (char *)weights};
-  expect_ok(lk_plan_run(plan, regions));
-  for (size_t i = bytes; i < bytes + GUARD; i++)
-    expect(((unsigned char *)workspace)[i] == 0xFF, "a kernel wrote past the workspace");
-  lk_free_pages(workspace, bytes + GUARD);
+      [LK_WEIGHTS] = block, [LK_WORKSPACE] = (char *)block + WEIGHTS * sizeof(float)};
+  expect_ok(lk_plan_start(plan, regions));
+  expect_ok(lk_plan_finish(plan));
+  copy_now(device, image, block, bytes);
+  for (size_t i = bytes - GUARD; i < bytes; i++)
+    expect(image[i] == 0xFF, "a kernel wrote past the workspace");
+  device->release(device, block, bytes);
+}
+
+bool tests_on_gpu(void) {
+  const char *device = getenv("LOCKSTEP_TEST_DEVICE");
+  return device && strcmp(device, "cuda") == 0;
+}
+
+bool runs_in(lk_dtype precision) {
+  return precision == LK_F32 || tests_on_gpu() || (precision == LK_BF16 && lk_cpu_runs_bf16());
 }
 
 value_list run_compiled(lk_graph *step, const value_list *inputs, backend_choice *choice) {
   lk_world *world = NULL;
   lk_team *team = NULL;
+  lk_plan *plan = NULL;
   expect_ok(lk_world_create_alone(&world));
-  expect_ok(lk_team_create(world, 1, choice->threads, &team));
-  lk_plan *plan = compile(step, lk_team_target(team, 0), choice);
+  expect_ok(lk_team_create(world, &(lk_team_shape){1, choice->threads, tests_on_gpu()}, &team));
+  expect_ok(lk_compile_by(step, lower, choice, lk_team_target(team, 0), &plan));
   run_plan(plan, inputs);
 
   value_list out = {0};
@@ -200,5 +215,6 @@ void expect_same_values(const value_list *got, const value_list *want, double to
 }
 
 double tolerance_of(lk_dtype precision) {
+  if (precision == LK_F16) return 2.5e-3; /* It has three bits more than bf16. */
   return precision == LK_BF16 ? 2e-2 : 1e-5;
 }

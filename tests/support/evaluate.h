@@ -50,8 +50,12 @@ typedef struct backend_choice {
   lk_text ops; /* Of the launches, between spaces. */
 } backend_choice;
 
-/* In bf16, float inputs are stored as such. The workspace starts full of NaN, and LK_WEIGHTS holds
- * the floats 0, 1, 2 and so on. */
+/* LOCKSTEP_TEST_DEVICE=cuda runs the tests on a GPU. */
+bool tests_on_gpu(void);
+bool runs_in(lk_dtype precision);
+
+/* In a low precision, float inputs are stored as such. The workspace starts full of NaN, and
+ * LK_WEIGHTS holds the floats 0, 1, 2 and so on. */
 value_list run_compiled(lk_graph *step, const value_list *inputs, backend_choice *choice);
 
 /* Within `tolerance` times the largest wanted value of each tensor. */

@@ -28,6 +28,7 @@ lk_data *data_of(samples set) {
 lk_settings *settings_of(const char *options) {
   lk_settings *settings = test_memory(1, sizeof *settings);
   *settings = lk_settings_or_defaults(NULL);
+  expect_ok(lk_settings_set(settings, "device", tests_on_gpu() ? "cuda" : "cpu"));
   for (char **word = split_words(options); *word; word++) {
     const char *name = *word + strlen("--");
     const char *value = word[1] && strncmp(word[1], "--", 2) != 0 ? *++word : NULL;

@@ -7,8 +7,8 @@
 
 #include <stdlib.h>
 
-enum { Q, K, V, Y, DQ, DK, DV, TENSORS };
-enum { DY = Y };
+enum { Q, K, V, DY, SAVED_Y, SAVED_TOTALS, DQ, DK, DV, TENSORS };
+enum { Y = DY, TOTALS = SAVED_Y }; /* The forward pass's outputs. */
 enum { SCORES, MIX, DWEIGHTS, DQUERIES, DKEYS, DVALUES, PRODUCTS };
 enum { MIN_BLOCK = 64, MAX_BLOCK = 128 };
 
@@ -80,9 +80,12 @@ static lk_floats operand_row(const head *own, int room, size_t row) {
                  (int64_t)(row * own->kernel->pitch));
 }
 
-/* Replaces a row's scores by their exponentials, with zeros behind the mask. Returns 1 / their sum.
- */
-LK_INLINE float exponentiate(const head *own, const block *queries, size_t row) {
+typedef struct row_sum {
+  float largest, sum;
+} row_sum;
+
+/* Replaces a row's scores by their exponentials around the largest, with zeros behind the mask. */
+LK_INLINE row_sum exponentiate(const head *own, const block *queries, size_t row) {
   const lk_attrs *attrs = &own->kernel->cpu.attrs;
   float *scores = fp32_row(own, ROOM_SCORES, row);
   size_t visible = attrs->causal ? LK_MIN(queries->first + row + 1, queries->keys) : queries->keys;
@@ -92,20 +95,21 @@ LK_INLINE float exponentiate(const head *own, const block *queries, size_t row) 
     lk_real last = lk_load(lk_fp32(scores), whole, LK_LANES);
     lk_store(lk_fp32(scores), whole, LK_LANES, lk_first_lanes(last, visible - whole, -INFINITY));
   }
-  float sum = lk_row_exp(lk_fp32(scores), width, (float)attrs->scale,
-                         lk_row_max(lk_fp32(scores), width), scores);
+  float largest = lk_row_max(lk_fp32(scores), width);
+  float sum = lk_row_exp(lk_fp32(scores), width, (float)attrs->scale, largest, scores);
   for (size_t i = width; i < queries->keys; i += LK_LANES)
     lk_store(lk_fp32(scores), i, LK_LANES, lk_splat(0));
-  return 1 / sum;
+  return (row_sum){largest * (float)attrs->scale, sum};
 }
 
 static lk_status attend(const head *own, const block *queries) {
   LK_TRY(multiply(own, queries, SCORES, rows_from(own, Q, queries->first), own->tensors[K].data,
                   own->rooms[ROOM_SCORES]));
   for (size_t row = 0; row < queries->rows; row++) {
-    float inverse = exponentiate(own, queries, row);
+    row_sum terms = exponentiate(own, queries, row);
+    ((float *)own->tensors[TOTALS].data)[queries->first + row] = terms.largest + logf(terms.sum);
     lk_row_scale(operand_row(own, ROOM_WEIGHTS, row), lk_fp32(fp32_row(own, ROOM_SCORES, row)),
-                 queries->keys, inverse);
+                 queries->keys, 1 / terms.sum);
   }
   return multiply(own, queries, MIX, own->rooms[ROOM_WEIGHTS], own->tensors[V].data,
                   rows_from(own, Y, queries->first));
@@ -119,7 +123,7 @@ static lk_status run_forward(const lk_cpu_call *call) {
   const attention *kernel = (const attention *)call->kernel;
   lk_range heads = lk_part_of(call, head_count(kernel));
   for (size_t number = heads.begin; number < heads.end; number++) {
-    head own = head_at(call, number, Y + 1);
+    head own = head_at(call, number, TOTALS + 1);
     for (size_t b = 0; b < kernel->block_count; b++)
       LK_TRY(attend(&own, &kernel->blocks[b]));
   }
@@ -127,7 +131,7 @@ static lk_status run_forward(const lk_cpu_call *call) {
 }
 
 static void differentiate_row(const head *own, const block *queries, size_t row) {
-  float inverse = exponentiate(own, queries, row);
+  float inverse = 1 / exponentiate(own, queries, row).sum;
   float scale = (float)own->kernel->cpu.attrs.scale;
   lk_floats terms = lk_fp32(fp32_row(own, ROOM_SCORES, row));
   lk_floats dweights = lk_fp32(fp32_row(own, ROOM_DWEIGHTS, row));
@@ -246,7 +250,7 @@ static void release(lk_cpu_kernel *cpu) {
 static lk_status prepare(const lk_cpu_request *request, lk_cpu_kernel *cpu) {
   attention *kernel = (attention *)cpu;
   bool is_gradient = request->node->op == &lk_op_attention_grad;
-  for (int k = 0; k < (is_gradient ? TENSORS : Y + 1); k++)
+  for (int k = 0; k < (is_gradient ? TENSORS : TOTALS + 1); k++)
     kernel->tensors[k] = *lk_operand_info(request, k);
   size_t queries = (size_t)kernel->tensors[Q].type.shape.dims[2];
   size_t keys = (size_t)kernel->tensors[K].type.shape.dims[2];

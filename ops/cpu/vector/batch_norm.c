@@ -102,11 +102,8 @@ static void finish_moments(const lk_cpu_call *call) {
   double *moments = call->operands[1];
   const float *centres = room_of(call, 0).rows[2];
   collect_sums(call, moments);
-  for (size_t c = 0; c < channels; c++) {
-    double centre = centres[c];
-    moments[channels + c] += centre * (2 * moments[c] + (double)pixels * centre);
-    moments[c] += (double)pixels * centre;
-  }
+  for (size_t c = 0; c < channels; c++)
+    lk_uncentre(centres[c], (double)pixels, &moments[c], &moments[channels + c]);
   moments[2 * channels] = (double)pixels;
 }
 
@@ -118,8 +115,8 @@ static lk_status run_statistics(const lk_cpu_call *call) {
   float *const *vectors = (float *const *)call->operands;
   for (size_t c = 0; c < channels; c++) {
     lk_channel_statistics channel =
-        lk_channel_statistics_of(&call->kernel->attrs, call->operands[MOMENTS], channels, c,
-                                 vectors[OLD_MEAN][c], vectors[OLD_VAR][c]);
+        lk_channel_statistics_of(lk_norm_rule_of(&call->kernel->attrs), call->operands[MOMENTS],
+                                 channels, c, vectors[OLD_MEAN][c], vectors[OLD_VAR][c]);
     vectors[STATISTICS][c] = (float)channel.mean;
     vectors[STATISTICS][channels + c] = (float)channel.inverse_deviation;
     vectors[STATISTICS][2 * channels] = (float)channel.inverse_count;
@@ -213,11 +210,10 @@ static lk_status run_gradient(const lk_cpu_call *call) {
   const double *sums = call->operands[SUMS];
   room own = room_of(call, call->part);
   for (size_t c = 0; c < channels; c++) {
-    double factor = (double)scale[c] * statistics[channels + c];
-    double share = -factor * statistics[2 * channels];
-    own.rows[0][c] = (float)factor;
-    own.rows[1][c] = (float)(share * sums[channels + c] * statistics[channels + c]);
-    own.rows[2][c] = (float)(share * sums[c] - (double)own.rows[1][c] * statistics[c]);
+    lk_channel_gradient channel = lk_channel_gradient_of(statistics, scale, sums, channels, c);
+    own.rows[0][c] = channel.factor;
+    own.rows[1][c] = channel.slope;
+    own.rows[2][c] = channel.shift;
   }
   for (int row = 0; row < ROWS_OF_ROOM; row++)
     repeat_channels(kernel, own.rows[row]);

@@ -1,7 +1,7 @@
 /* Walks memory in order, and works out each element's logical index for its draw. */
 #include "ops/cpu/vector/vector.h"
 
-#include "ops/cpu/walk.h"
+#include "ops/walk.h"
 #include "runtime/random.h"
 
 enum { IN, KEY, OUT };
@@ -35,7 +35,7 @@ static lk_status run(const lk_cpu_call *call) {
   const lk_attrs *attrs = &call->kernel->attrs;
   const lk_walk *walk = &((const dropout *)call->kernel)->walk;
   const struct lk_walk_tensor *logical = &walk->tensors[LOGICAL];
-  lk_mask_origin origin = lk_mask_origin_of(attrs, call->operands[KEY]);
+  lk_mask_origin origin = lk_mask_origin_of(call->operands[KEY], attrs->index, attrs->step);
   mask by = {origin.key, 0, (uint64_t)logical->column_stride, lk_drop_threshold(attrs->rate),
              (float)lk_drop_scale(attrs->rate)};
   size_t across = lk_ceil_div(walk->columns, CHUNK);

@@ -19,14 +19,16 @@ typedef struct patch {
 
 static patch patch_at(const pool *kernel, int64_t row, int64_t column) {
   const lk_window *window = &kernel->cpu.attrs.window;
-  lk_pool_span rows = lk_pool_span_at(window, 0, kernel->height, row);
-  lk_pool_span columns = lk_pool_span_at(window, 1, kernel->width, column);
+  lk_pool_span rows = lk_pool_span_at(lk_pool_axis_of(window, 0, kernel->height), row);
+  lk_pool_span columns = lk_pool_span_at(lk_pool_axis_of(window, 1, kernel->width), column);
   return (patch){.first = (size_t)(rows.begin * kernel->width + columns.begin) * kernel->channels,
                  .pitch = (size_t)kernel->width * kernel->channels,
                  .step = kernel->channels,
                  .rows = (int)(rows.end - rows.begin),
                  .columns = (int)(columns.end - columns.begin),
-                 .share = kernel->is_max ? 1 : (float)(1 / lk_pool_divisor(window, rows, columns))};
+                 .share = kernel->is_max ? 1
+                                         : (float)(1 / (double)lk_pool_divisor(
+                                                           window->count_padding, rows, columns))};
 }
 
 LK_INLINE size_t cell_at(const patch *cells, int row, int column) {

@@ -2,32 +2,29 @@
  * then added, so that their error does not grow with their length. */
 #include "ops/cpu/vector/vector.h"
 
-#include "ops/cpu/walk.h"
+#include "ops/walk.h"
 
 #include <stdalign.h>
 
 enum { IN, OUT };
 enum { RUN = 128, BAND = 2048 };
 
-/* The input is contiguous lines of `length`. Each index of `kept` is one line of the output, or
- * one element if the lines themselves are summed, and gathers the lines that `summed` indexes. */
 typedef struct sum {
   lk_cpu_kernel cpu;
-  lk_shape kept, summed;
-  lk_view kept_view, summed_view;
-  size_t length, band;
+  lk_summation of;
+  size_t band;
 } sum;
 
 static lk_floats line_at(const sum *kernel, lk_floats first, size_t line) {
-  if (kernel->summed.rank == 1)
-    return lk_skip(first, (int64_t)line * kernel->summed_view.strides[0]);
-  return lk_skip(first, lk_view_locate(&kernel->summed, &kernel->summed_view, line));
+  if (kernel->of.summed.rank == 1)
+    return lk_skip(first, (int64_t)line * kernel->of.summed_view.strides[0]);
+  return lk_skip(first, lk_view_locate(&kernel->of.summed, &kernel->of.summed_view, line));
 }
 
 static void sum_band(const sum *kernel, lk_floats in, lk_floats out, size_t width) {
   alignas(LK_ALIGNMENT) float recent[BAND];
   alignas(LK_ALIGNMENT) float total[BAND];
-  size_t lines = lk_elements(&kernel->summed);
+  size_t lines = lk_elements(&kernel->of.summed);
   memset(total, 0, width * sizeof(float));
   for (size_t begin = 0; begin < lines; begin += RUN) {
     memset(recent, 0, width * sizeof(float));
@@ -43,14 +40,15 @@ static void sum_band(const sum *kernel, lk_floats in, lk_floats out, size_t widt
 
 static lk_status sum_across_lines(const lk_cpu_call *call) {
   const sum *kernel = (const sum *)call->kernel;
-  size_t bands = lk_ceil_div(kernel->length, kernel->band);
-  lk_range jobs = lk_part_of(call, lk_elements(&kernel->kept) * bands);
+  size_t bands = lk_ceil_div(kernel->of.length, kernel->band);
+  lk_range jobs = lk_part_of(call, lk_elements(&kernel->of.kept) * bands);
   for (size_t job = jobs.begin; job < jobs.end; job++) {
     size_t column = job % bands * kernel->band;
-    int64_t from = lk_view_locate(&kernel->kept, &kernel->kept_view, job / bands) + (int64_t)column;
-    int64_t to = (int64_t)(job / bands * kernel->length + column);
+    int64_t from =
+        lk_view_locate(&kernel->of.kept, &kernel->of.kept_view, job / bands) + (int64_t)column;
+    int64_t to = (int64_t)(job / bands * kernel->of.length + column);
     sum_band(kernel, lk_skip(lk_operand(call, IN), from), lk_skip(lk_operand(call, OUT), to),
-             LK_MIN(kernel->band, kernel->length - column));
+             LK_MIN(kernel->band, kernel->of.length - column));
   }
   return LK_OK;
 }
@@ -70,50 +68,35 @@ LK_INLINE double sum_line(lk_floats line, size_t length, bool squares) {
 
 static lk_status sum_along_lines(const lk_cpu_call *call) {
   const sum *kernel = (const sum *)call->kernel;
-  size_t lines = lk_elements(&kernel->summed);
-  lk_range outputs = lk_part_of(call, lk_elements(&kernel->kept));
+  size_t lines = lk_elements(&kernel->of.summed);
+  lk_range outputs = lk_part_of(call, lk_elements(&kernel->of.kept));
   for (size_t index = outputs.begin; index < outputs.end; index++) {
-    lk_floats first =
-        lk_skip(lk_operand(call, IN), lk_view_locate(&kernel->kept, &kernel->kept_view, index));
+    lk_floats first = lk_skip(lk_operand(call, IN),
+                              lk_view_locate(&kernel->of.kept, &kernel->of.kept_view, index));
     double total = 0;
     for (size_t line = 0; line < lines; line++)
-      total += sum_line(line_at(kernel, first, line), kernel->length, false);
+      total += sum_line(line_at(kernel, first, line), kernel->of.length, false);
     lk_store(lk_operand(call, OUT), index, 1, LK_REAL(total * kernel->cpu.attrs.scale));
   }
   return LK_OK;
-}
-
-static void add_axis(sum *kernel, int64_t dim, int64_t in_stride, int64_t out_stride) {
-  if (dim == 1) return;
-  lk_shape *shape = out_stride ? &kernel->kept : &kernel->summed;
-  lk_view *view = out_stride ? &kernel->kept_view : &kernel->summed_view;
-  view->strides[shape->rank] = in_stride;
-  shape->dims[shape->rank++] = dim;
 }
 
 static lk_status prepare_sum(const lk_cpu_request *request, lk_cpu_kernel *cpu) {
   sum *kernel = (sum *)cpu;
   const lk_value_info *in = lk_operand_info(request, IN);
   const lk_value_info *out = lk_operand_info(request, OUT);
-  lk_view views[] = {in->view, lk_broadcast_view(&out->type.shape, &out->view, &in->type.shape)};
-  lk_walk walk = lk_walk_of(&in->type.shape, 2, views);
-  const struct lk_walk_tensor *tensors = walk.tensors;
-  for (int axis = 0; axis < walk.outer.rank; axis++)
-    add_axis(kernel, walk.outer.dims[axis], tensors[IN].outer.strides[axis],
-             tensors[OUT].outer.strides[axis]);
-  add_axis(kernel, (int64_t)walk.rows, tensors[IN].row_stride, tensors[OUT].row_stride);
-  kernel->length = walk.columns;
-  cpu->run = tensors[OUT].column_stride ? sum_across_lines : sum_along_lines;
+  kernel->of = lk_summation_of(&in->type.shape, &in->view, &out->type.shape, &out->view);
+  cpu->run = kernel->of.sums_lines ? sum_along_lines : sum_across_lines;
   lk_cpu_split(request, cpu, lk_elements(&in->type.shape), 0);
-  size_t bands = lk_ceil_div((size_t)cpu->parts, lk_elements(&kernel->kept));
-  kernel->band = LK_MIN(BAND, lk_round_up(lk_ceil_div(kernel->length, bands), LK_ALIGNMENT));
+  size_t bands = lk_ceil_div((size_t)cpu->parts, lk_elements(&kernel->of.kept));
+  kernel->band = LK_MIN(BAND, lk_round_up(lk_ceil_div(kernel->of.length, bands), LK_ALIGNMENT));
   return LK_OK;
 }
 
 /* ---- sum_squares ---- */
 
 static lk_status square_part(const lk_cpu_call *call) {
-  lk_range part = lk_part_of(call, ((const sum *)call->kernel)->length);
+  lk_range part = lk_part_of(call, ((const sum *)call->kernel)->of.length);
   lk_floats values = lk_skip(lk_operand(call, IN), (int64_t)part.begin);
   *(double *)lk_part_room(call, call->part) = sum_line(values, lk_range_size(part), true);
   return LK_OK;
@@ -128,10 +111,10 @@ static void add_parts(const lk_cpu_call *call) {
 
 static lk_status prepare_sum_squares(const lk_cpu_request *request, lk_cpu_kernel *cpu) {
   sum *kernel = (sum *)cpu;
-  kernel->length = lk_elements(&lk_operand_info(request, IN)->type.shape);
+  kernel->of.length = lk_elements(&lk_operand_info(request, IN)->type.shape);
   cpu->run = square_part;
   cpu->finish = add_parts;
-  lk_cpu_split(request, cpu, kernel->length, sizeof(double));
+  lk_cpu_split(request, cpu, kernel->of.length, sizeof(double));
   return LK_OK;
 }
 

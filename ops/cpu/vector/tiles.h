@@ -3,7 +3,7 @@
 #define LK_OPS_CPU_VECTOR_TILES_H
 
 #include "ops/cpu/vector/vector.h"
-#include "ops/cpu/walk.h"
+#include "ops/walk.h"
 
 /* Tensor 0 is the output, and the inputs follow. */
 typedef struct lk_tiling {

@@ -58,6 +58,7 @@ static lk_status run(const lk_cpu_call *call) {
   lk_update_terms terms =
       lk_update_terms_of(&kernel->rule, call->operands[LK_UPDATE_FACTORS],
                          call->operands[LK_UPDATE_SQUARES], kernel->square_count);
+  if (terms.skips) return LK_OK;
   lk_range part =
       lk_shard_span(kernel->count, (lk_range){(size_t)call->part, (size_t)call->part + 1},
                     (size_t)kernel->cpu.parts);

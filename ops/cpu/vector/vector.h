@@ -240,7 +240,7 @@ LK_INLINE lk_real lk_real_exp(lk_real x) {
 #define lk_real_erf LK_SLEEF(erf)
 #define lk_real_tanh LK_SLEEF(tanh)
 
-#include "ops/formulas.h"
+#include "ops/shared/formulas.h"
 
 extern lk_cpu_entries LK_OF_BUILD(lk_attention_entries), LK_OF_BUILD(lk_batch_norm_entries),
     LK_OF_BUILD(lk_dropout_entries), LK_OF_BUILD(lk_layer_norm_entries),

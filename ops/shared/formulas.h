@@ -6,10 +6,10 @@
  *   LK_INLINE               what to put before each function
  *   lk_real_exp, lk_real_log, lk_real_log1p, lk_real_sqrt, lk_real_pow, lk_real_erf, lk_real_tanh
  */
-#ifndef LK_OPS_FORMULAS_H
-#define LK_OPS_FORMULAS_H
+#ifndef LK_OPS_SHARED_FORMULAS_H
+#define LK_OPS_SHARED_FORMULAS_H
 
-#include "ops/update.h"
+#include "ops/shared/update.h"
 
 /* Written so that NaN passes through. */
 LK_INLINE lk_real lk_real_relu(lk_real x) {

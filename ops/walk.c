@@ -1,4 +1,4 @@
-#include "ops/cpu/walk.h"
+#include "ops/walk.h"
 
 static bool steps_evenly(int count, const lk_view *merged, int last, const lk_view *views, int axis,
                          int64_t dim) {
@@ -34,4 +34,26 @@ lk_walk lk_walk_of(const lk_shape *shape, int count, const lk_view *views) {
                                               rank > 0 ? merged[k].strides[rank - 1] : 1};
   }
   return walk;
+}
+
+static void add_axis(lk_summation *sum, int64_t dim, int64_t in_stride, int64_t out_stride) {
+  if (dim == 1) return;
+  lk_shape *shape = out_stride ? &sum->kept : &sum->summed;
+  lk_view *view = out_stride ? &sum->kept_view : &sum->summed_view;
+  view->strides[shape->rank] = in_stride;
+  shape->dims[shape->rank++] = dim;
+}
+
+lk_summation lk_summation_of(const lk_shape *in, const lk_view *in_view, const lk_shape *out,
+                             const lk_view *out_view) {
+  lk_view views[] = {*in_view, lk_broadcast_view(out, out_view, in)};
+  lk_walk walk = lk_walk_of(in, 2, views);
+  const struct lk_walk_tensor *from = &walk.tensors[0];
+  const struct lk_walk_tensor *to = &walk.tensors[1];
+  lk_summation sum = {.length = walk.columns,
+                      .sums_lines = to->column_stride == 0 || walk.columns == 1};
+  for (int axis = 0; axis < walk.outer.rank; axis++)
+    add_axis(&sum, walk.outer.dims[axis], from->outer.strides[axis], to->outer.strides[axis]);
+  add_axis(&sum, (int64_t)walk.rows, from->row_stride, to->row_stride);
+  return sum;
 }

@@ -1,0 +1,106 @@
+/* Feeding a plan, and running its handles: one by one at first, and then as a recording where the
+ * device can make one. */
+#include "executor/plan.h"
+
+#include <string.h>
+
+static const lk_handle *find_port(const lk_handle *ports, int count, const char *name) {
+  for (int i = 0; i < count; i++)
+    if (strcmp(ports[i].name, name) == 0) return &ports[i];
+  return NULL;
+}
+
+const lk_tensor *lk_plan_feed(const lk_plan *plan, const char *name) {
+  const lk_handle *port = find_port(plan->handles, plan->feed_count, name);
+  return port ? &port->host : NULL;
+}
+
+const lk_tensor *lk_plan_fetch(const lk_plan *plan, const char *name) {
+  const lk_handle *fetches = plan->handles + plan->handle_count - plan->fetch_count;
+  const lk_handle *port = find_port(fetches, plan->fetch_count, name);
+  return port ? &port->host : NULL;
+}
+
+static size_t next_set_start(const lk_plan *plan) {
+  return (size_t)plan->next_set * plan->feed_bytes;
+}
+
+lk_status lk_plan_send(lk_plan *plan, const char *name) {
+  lk_device *device = &plan->target->device;
+  const lk_handle *port = find_port(plan->handles, plan->feed_count, name);
+  if (!port || device->is_host) return LK_OK;
+  char *to = plan->feeds + next_set_start(plan) + port->accesses[0].address;
+  return device->copy(device, port->lane, to, port->host.data, lk_type_bytes(&port->host.type));
+}
+
+/* Makes `lane` wait for all that `leader` has so far. Such events are numbered after the handles.
+ */
+static lk_status follow(lk_plan *plan, lk_lane lane, lk_lane leader) {
+  lk_device *device = &plan->target->device;
+  int event = plan->handle_count + (int)leader;
+  LK_TRY(device->record(device, leader, event));
+  return device->wait(device, lane, event);
+}
+
+static lk_status start_handle(lk_plan *plan, const lk_handle *handle, char *const *regions) {
+  lk_device *device = &plan->target->device;
+  void **addresses = plan->addresses;
+  for (int i = 0; i < handle->access_count; i++) {
+    const lk_access *access = &handle->accesses[i];
+    addresses[i] = access->is_present ? regions[access->region] + access->address : NULL;
+  }
+  if (handle->kind == LK_FETCH)
+    return device->copy(device, handle->lane, handle->host.data, addresses[0],
+                        lk_type_bytes(&handle->host.type));
+  lk_status status = handle->kernel->launch(handle->kernel, handle->lane, addresses,
+                                            addresses[handle->access_count - 1]);
+  if (status == LK_OK || status == LK_PEER_FAILED) return status;
+  return lk_node_context(status, &(lk_node){.op = handle->op, .name = handle->name});
+}
+
+/* All of the work starts from the compute lane and ends there, as a recording must. */
+static lk_status start_handles(lk_plan *plan, char *const *regions) {
+  lk_device *device = &plan->target->device;
+  LK_TRY(follow(plan, LK_LANE_COMMUNICATION, LK_LANE_COMPUTE));
+  for (int i = plan->feed_count; i < plan->handle_count; i++) {
+    const lk_handle *handle = &plan->handles[i];
+    for (int lane = 0; lane < LK_LANE_COUNT; lane++)
+      if (handle->waits[lane] != LK_NO_EVENT)
+        LK_TRY(device->wait(device, handle->lane, handle->waits[lane]));
+    LK_TRY(start_handle(plan, handle, regions));
+    if (handle->event != LK_NO_EVENT) LK_TRY(device->record(device, handle->lane, handle->event));
+  }
+  return follow(plan, LK_LANE_COMPUTE, LK_LANE_COMMUNICATION);
+}
+
+static lk_status replay(lk_plan *plan, char *const *regions) {
+  lk_device *device = &plan->target->device;
+  void **recording = &plan->recordings[plan->next_set];
+  if (!*recording) {
+    LK_TRY(device->begin_recording(device));
+    LK_TRY(device->end_recording(device, start_handles(plan, regions), recording));
+  }
+  return device->replay(device, *recording);
+}
+
+lk_status lk_plan_start(lk_plan *plan, char *const *regions) {
+  char *all[LK_REGION_COUNT];
+  memcpy((void *)all, (const void *)regions, sizeof all);
+  all[LK_CONSTANTS] = plan->constants;
+  all[LK_FEEDS] = plan->feeds + next_set_start(plan);
+  LK_TRY(follow(plan, LK_LANE_COMPUTE, LK_LANE_COPY));
+  /* Libraries load and connect on first use, which a recording does not allow. */
+  bool replays = plan->has_run && plan->target->device.replay;
+  LK_TRY(replays ? replay(plan, all) : start_handles(plan, all));
+
+  plan->has_run = true;
+  plan->next_set = (plan->next_set + 1) % plan->set_count;
+  for (int i = 0; i < plan->feed_count; i++)
+    plan->handles[i].host.data =
+        plan->staging + next_set_start(plan) + plan->handles[i].accesses[0].address;
+  return LK_OK;
+}
+
+lk_status lk_plan_finish(lk_plan *plan) {
+  return plan->target->finish(plan->target);
+}

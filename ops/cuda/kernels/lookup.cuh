@@ -1,0 +1,100 @@
+/* Lookups, and their gradient. Atomic additions would make its sums depend on timing, so it sorts
+ * the indices, and one thread adds up all the rows that go to the same place. */
+#pragma once
+
+#include "ops/cuda/kernels/vectors.cuh"
+
+/* Gives -1 for an index out of range. */
+__forceinline__ int64_t resolve_index(const lk_arguments &a, int64_t index) {
+  int64_t dim = a.lookup.dim;
+  if (index >= -dim && index < dim) return index < 0 ? index + dim : index;
+  report(a, LK_BAD_INDEX, index, dim);
+  return -1;
+}
+
+/* This thread's vector, in [table][position][column]. */
+template <int W> struct looked_up {
+  int64_t at, table, position, column;
+
+  __forceinline__ looked_up(const lk_lookup_arguments &lookup) {
+    at = thread_number() * W;
+    column = at % lookup.width;
+    position = at / lookup.width % lookup.index_count;
+    table = at / lookup.width / lookup.index_count;
+  }
+};
+
+template <int W, class T, class Index>
+__forceinline__ void gather(const lk_arguments &a, T *table, Index *indices, T *rows) {
+  looked_up<W> own(a.lookup);
+  if (own.table >= a.lookup.tables) return;
+  int64_t index = resolve_index(a, indices[own.position]);
+  stored<W, T> elements = {};
+  if (index >= 0)
+    elements =
+        *(stored<W, T> *)(table + (own.table * a.lookup.dim + index) * a.lookup.width + own.column);
+  *(stored<W, T> *)(rows + own.at) = elements;
+}
+
+/* ---- A bitonic sort of keys that hold an index above its position ---- */
+
+constexpr int64_t NO_KEY = INT64_MAX;
+
+template <int W, class Index>
+__forceinline__ void make_keys(const lk_arguments &a, Index *indices, int64_t *keys) {
+  int64_t position = thread_number();
+  int64_t index = position < a.lookup.index_count ? resolve_index(a, indices[position]) : -1;
+  keys[position] = index < 0 ? NO_KEY : index << 32 | position;
+}
+
+/* Orders pair number `pair` of those `stride` apart. keys[0] is number `first` of all. */
+__forceinline__ void order_pair(int64_t *keys, int64_t first, int64_t pair, int64_t run,
+                                int64_t stride) {
+  int64_t low = 2 * pair - (pair & (stride - 1));
+  int64_t left = keys[low];
+  int64_t right = keys[low + stride];
+  bool ascends = ((first + low) & run) == 0;
+  if ((left > right) != ascends) return;
+  keys[low] = right;
+  keys[low + stride] = left;
+}
+
+template <int W> __forceinline__ void sort_across_tiles(const lk_arguments &a, int64_t *keys) {
+  order_pair(keys, 0, thread_number(), a.lookup.run, a.lookup.stride);
+}
+
+/* The stages of one run that stay within a tile. The first launch does all shorter runs too. */
+template <int W> __forceinline__ void sort_within_tiles(const lk_arguments &a, int64_t *keys) {
+  __shared__ int64_t tile[LK_SORT_TILE];
+  int64_t first = (int64_t)blockIdx.x * LK_SORT_TILE;
+  for (int i = threadIdx.x; i < LK_SORT_TILE; i += LK_BLOCK)
+    tile[i] = keys[first + i];
+  __syncthreads();
+  for (int64_t run = a.lookup.run == LK_SORT_TILE ? 2 : a.lookup.run; run <= a.lookup.run;
+       run *= 2) {
+    for (int64_t stride = (run < LK_SORT_TILE ? run : LK_SORT_TILE) / 2; stride > 0; stride /= 2) {
+      for (int pair = threadIdx.x; pair < LK_SORT_TILE / 2; pair += LK_BLOCK)
+        order_pair(tile, first, pair, run, stride);
+      __syncthreads();
+    }
+  }
+  for (int i = threadIdx.x; i < LK_SORT_TILE; i += LK_BLOCK)
+    keys[first + i] = tile[i];
+}
+
+template <int W, class Rows, class Table>
+__forceinline__ void add_rows(const lk_arguments &a, Rows *rows, int64_t *keys, Table *table) {
+  const lk_lookup_arguments &lookup = a.lookup;
+  looked_up<W> own(lookup);
+  if (own.table >= lookup.tables || keys[own.position] == NO_KEY) return;
+  int64_t index = keys[own.position] >> 32;
+  if (own.position > 0 && keys[own.position - 1] >> 32 == index) return;
+  int64_t to = (own.table * lookup.dim + index) * lookup.width + own.column;
+  vector<W> sums = load<W>(table, to);
+  for (int64_t i = own.position; i < lookup.index_count && keys[i] >> 32 == index; i++) {
+    int64_t row = own.table * lookup.index_count + (keys[i] & 0xFFFFFFFF);
+    vector<W> values = load<W>(rows, row * lookup.width + own.column);
+    EACH_LANE(lane) sums[lane] += values[lane];
+  }
+  store(table, to, sums);
+}

@@ -1,0 +1,65 @@
+/* gather and scatter_add. */
+#include "ops/cuda/cuda.h"
+
+/* A launch with a thread per vector of the rows. */
+static lk_launch over_rows(const lk_cuda_request *request, const char *function,
+                           lk_cuda_tensor table, lk_cuda_tensor rows) {
+  lk_cuda_tensor indices = lk_cuda_operand(request, 1);
+  lk_lookup lookup = lk_lookup_of(request->node, &table.type.shape, &indices.type);
+  lk_launch launch = {.file = "lookup",
+                      .function = function,
+                      .width = lk_cuda_width(lookup.width, LK_TENSORS(table, rows))};
+  launch.blocks = lk_blocks_for(lookup.rows * lookup.width / (size_t)launch.width);
+  launch.arguments.lookup = (lk_lookup_arguments){
+      .tables = (int64_t)lk_span(&table.type.shape, 0, request->node->attrs.axis),
+      .dim = (int64_t)lookup.dim,
+      .width = (int64_t)lookup.width,
+      .index_count = (int64_t)lookup.index_count};
+  return launch;
+}
+
+lk_status lk_cuda_gather(const lk_cuda_request *request) {
+  enum { TABLE, INDICES, ROWS, OPERANDS };
+  lk_cuda_tensor all[OPERANDS];
+  lk_cuda_operands(request, OPERANDS, all);
+  lk_launch launch = over_rows(request, "gather", all[TABLE], all[ROWS]);
+  return lk_cuda_launch(request, &launch, OPERANDS, all);
+}
+
+static lk_status sort_keys(const lk_cuda_request *request, lk_lookup_arguments lookup,
+                           lk_cuda_tensor keys) {
+  int64_t count = keys.type.shape.dims[0];
+  lk_launch launch = {.file = "lookup",
+                      .function = "make_keys",
+                      .width = 1,
+                      .blocks = lk_blocks_for((size_t)count),
+                      .arguments.lookup = lookup};
+  LK_TRY(lk_cuda_launch(request, &launch, LK_TENSORS(lk_cuda_operand(request, 1), keys)));
+  lk_lookup_arguments *stage = &launch.arguments.lookup;
+  for (stage->run = LK_SORT_TILE; stage->run <= count; stage->run *= 2) {
+    launch.function = "sort_across_tiles";
+    launch.blocks = lk_blocks_for((size_t)count / 2);
+    for (stage->stride = stage->run / 2; stage->stride >= LK_SORT_TILE; stage->stride /= 2)
+      LK_TRY(lk_cuda_launch(request, &launch, 1, &keys));
+    launch.function = "sort_within_tiles";
+    launch.blocks = (size_t)count / LK_SORT_TILE;
+    LK_TRY(lk_cuda_launch(request, &launch, 1, &keys));
+  }
+  return LK_OK;
+}
+
+lk_status lk_cuda_scatter_add(const lk_cuda_request *request) {
+  enum { ROWS, INDICES, ADDEND, TABLE, OPERANDS };
+  lk_cuda_tensor all[OPERANDS];
+  lk_cuda_operands(request, OPERANDS, all);
+  lk_launch launch = over_rows(request, "add_rows", all[TABLE], all[ROWS]);
+  const lk_lookup_arguments *lookup = &launch.arguments.lookup;
+  if (lookup->dim >= INT32_MAX || lookup->index_count > INT32_MAX) return lk_no_cuda_kernel();
+  int64_t key_count = LK_SORT_TILE;
+  while (key_count < lookup->index_count)
+    key_count *= 2;
+  lk_cuda_tensor keys = lk_cuda_scratch(request, LK_I64, LK_SHAPE(key_count), NULL);
+  LK_TRY(sort_keys(request, *lookup, keys));
+  LK_TRY(lk_cuda_start_from(request, all[ADDEND], all[TABLE]));
+  return lk_cuda_launch(request, &launch, LK_TENSORS(all[ROWS], keys, all[TABLE]));
+}
