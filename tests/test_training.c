@@ -117,6 +117,16 @@ static void clipping_comes_after_the_reduction(void **state) {
   }
 }
 
+static void a_models_own_mean_may_be_over_pairs_of_samples(void **state) {
+  lk_graph *g = linear_model("f32[1,1]=1");
+  lk_value pairs = lk_linear(g, g->results[0].value, g->results[0].value, LK_NO_VALUE);
+  g->results[0].value = lk_reduce_mean(g, pairs, 0, NULL, false);
+  lk_trainer *trainer =
+      trained(g, samples_of("f32[5,1]=0,1,2,3,4", NULL), "--loss model" PLAIN_SGD);
+  expect_near(lk_trainer_progress(trainer)->loss, 4, 1e-6); /* The square of the mean. */
+  expect_weight(trainer, "w", "f32[1,1]=-7");
+}
+
 static void a_dead_branch_is_reported_and_left_alone(void **state) {
   lk_graph *g = linear_model("f32[1,2]=1,1");
   lk_output(g, "spare", lk_exp(g, parameter_of(g, "dead", "f32[2]=3,4")));
@@ -247,6 +257,7 @@ int main(void) {
       TEST(unequal_token_counts_are_weighted),
       TEST(ignored_labels_add_zero),
       TEST(clipping_comes_after_the_reduction),
+      TEST(a_models_own_mean_may_be_over_pairs_of_samples),
       TEST(a_dead_branch_is_reported_and_left_alone),
       TEST(frozen_parameters_stay),
       TEST(a_tied_weight_gets_both_gradients_and_one_state),

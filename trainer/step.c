@@ -35,12 +35,12 @@ static int class_axis(int rank) {
 
 /* If a model's own loss is a mean over all of some terms, those terms: their global mean is then
  * exact. Otherwise the loss itself. */
-static lk_value own_terms(const lk_graph *g, lk_value loss, int64_t rows) {
+static lk_value own_terms(const lk_graph *g, lk_value loss) {
   const lk_node *node = lk_info(g, loss)->producer;
   while (node->op == &lk_op_reshape)
     node = lk_info(g, node->inputs[0])->producer;
   bool is_mean = node->op == &lk_op_sum && node->attrs.mean && lk_size_of(g, loss) == 1;
-  return is_mean && lk_size_of(g, node->inputs[0]) % (size_t)rows == 0 ? node->inputs[0] : loss;
+  return is_mean ? node->inputs[0] : loss;
 }
 
 lk_status lk_targets_of(const lk_task *task, const lk_graph *forward, int64_t rows,
@@ -53,8 +53,7 @@ lk_status lk_targets_of(const lk_task *task, const lk_graph *forward, int64_t ro
   if (task->settings->loss == LK_MODEL_LOSS) {
     LK_REQUIRE(lk_elements(&type->shape) == 1, "--loss model needs a scalar first output, not %s",
                LK_SHOW(type->shape));
-    out->shape =
-        LK_SHAPE(LK_MAX((int64_t)lk_size_of(forward, own_terms(forward, output, rows)) / rows, 1));
+    out->shape = LK_SHAPE(1);
     return LK_OK;
   }
   out->shape.dims[0] /= rows;
@@ -87,8 +86,9 @@ static void add_terms(const lk_task *task, lk_graph *g, int64_t rows) {
   g->result_count--;
   lk_graph_scope(g, "loss");
   if (settings->loss == LK_MODEL_LOSS) {
-    lk_value terms = own_terms(g, output, rows);
-    fetch(g, LK_LOSS_RESULT, terms == output ? lk_scale(g, terms, (double)rows) : terms);
+    /* Each sample counts as one target, since the terms need not grow in step with the samples. */
+    lk_value terms = own_terms(g, output);
+    fetch(g, LK_LOSS_RESULT, lk_scale(g, terms, (double)rows / (double)lk_size_of(g, terms)));
     return;
   }
   bool by_class = settings->loss == LK_CROSS_ENTROPY;
