@@ -517,6 +517,45 @@ static void output_cannot_take_the_name_of_another_value(void **state) {
   assert_false(lk_exists(test_path("saved.onnx")));
 }
 
+static double first_loss(const char *replicas) {
+  lk_tensor x = parse_tensor("f32[7,3,8]");
+  lk_world *world = NULL;
+  lk_data *data = NULL;
+  lk_settings *settings = NULL;
+  lk_trainer *trainer = NULL;
+  expect_ok(lk_world_create(&world));
+  expect_ok(lk_data_create(&data));
+  expect_ok(lk_data_add_array(data, "x", LK_F32, x.type.shape, x.data));
+  expect_ok(lk_data_add_array(data, "label", LK_F32, x.type.shape, x.data));
+  expect_ok(lk_settings_create(&settings));
+  expect_ok(lk_settings_set(settings, "loss", "mse"));
+  expect_ok(lk_settings_set(settings, "replicas", replicas));
+  lk_job job = {.graph = graph, .data = data, .settings = settings};
+  expect_ok(lk_trainer_create(world, &job, &trainer));
+  expect_ok(lk_trainer_step(trainer));
+  double loss = lk_trainer_progress(trainer)->loss;
+  lk_trainer_destroy(trainer);
+  lk_settings_destroy(settings);
+  lk_data_destroy(data);
+  lk_world_destroy(world);
+  return loss;
+}
+
+/* As with learned queries, the batch's size reaches the dropout, but none of its data does. */
+static void dropout_of_a_weight_repeated_per_sample_ignores_the_split(void **state) {
+  static const char *const orders[] = {"[0,1,2]", "[1,0,2]"};
+  for (size_t i = 0; i < LK_COUNT(orders); i++) {
+    describe(test_text("input x f32[?,3,8]; stored w f32[1,3,8]; s = Shape x; a = Expand w s;"
+                       "b = Transpose a perm=%s; c = Dropout b f32[]{0.5} bool[]{1};"
+                       "d = Transpose c perm=%s; y = Mul x d; output y f32[?,3,8]",
+                       orders[i], orders[i]));
+    expect_sound();
+    double whole = first_loss("1");
+    expect_near(first_loss("2") / whole, 1, 1e-6);
+    expect_near(first_loss("5") / whole, 1, 1e-6);
+  }
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {
       MODEL_TEST(without_metadata_all_floats_but_statistics_train),
@@ -550,6 +589,7 @@ int main(void) {
       MODEL_TEST(builder_nodes_keep_their_meaning_on_an_old_opset),
       MODEL_TEST(attributes_are_written_with_onnx_type_codes),
       MODEL_TEST(output_cannot_take_the_name_of_another_value),
+      MODEL_TEST(dropout_of_a_weight_repeated_per_sample_ignores_the_split),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -128,8 +128,20 @@ static lk_status add_gradients(lk_graph *g) {
   return lk_graph_status(g);
 }
 
+static lk_status mark_dropouts(const lk_task *task, lk_graph *forward, int64_t rows) {
+  if (forward->random_streams == 0 || task->fixed_rows) return LK_OK;
+  lk_arena scratch = {0};
+  lk_graph *doubled = NULL;
+  lk_status status = lk_build_forward(task, 2 * rows, &scratch, &doubled);
+  if (status == LK_OK) lk_mark_growing_dropouts(forward, doubled, rows);
+  lk_arena_free(&scratch);
+  /* A model that cannot take twice the rows has nothing that grows with them. */
+  return status == LK_INVALID ? LK_OK : status;
+}
+
 lk_status lk_build_step(const lk_task *task, int64_t rows, lk_arena *arena, lk_graph **out) {
   LK_TRY(lk_build_forward(task, rows, arena, out));
+  LK_TRY(mark_dropouts(task, *out, rows));
   if (task->mode != LK_PREDICTING) add_terms(task, *out, rows);
   LK_TRY(lk_track_samples(out, rows, task->allows_mixing));
   LK_TRY(lk_raise(out));

@@ -18,6 +18,11 @@ typedef struct lk_binding {
 lk_status lk_specialize(const lk_graph *model, int binding_count, const lk_binding *bindings,
                         bool training, lk_arena *arena, lk_graph **out);
 
+/* A value that is only repeated per sample, such as learned queries, shows no path from an input.
+ * This finds the dropouts of such values by their growth in `doubled`, the same model specialized
+ * for twice the rows, and marks them for lk_track_samples(). */
+void lk_mark_growing_dropouts(lk_graph *graph, const lk_graph *doubled, int64_t rows);
+
 /* Follows the `rows` samples from axis 0 of the inputs through the graph. It tells each dropout
  * where they are, and refuses a node that mixes them, unless that is allowed. With one row there
  * is nothing to mix, so a model must be checked with more. */

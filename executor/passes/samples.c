@@ -63,6 +63,35 @@ static lk_value drop_by_sample(lk_graph *g, const lk_node *node, samples where, 
   return turns ? lk_reshape(g, lk_move_axis(g, x, 0, 1), shape) : x;
 }
 
+static lk_node *dropout_numbered(const lk_graph *g, int index) {
+  for (int i = 0; i < g->node_count; i++)
+    if (g->nodes[i]->op == &lk_op_random_drop && g->nodes[i]->attrs.index == index)
+      return g->nodes[i];
+  return NULL;
+}
+
+void lk_mark_growing_dropouts(lk_graph *graph, const lk_graph *doubled, int64_t rows) {
+  for (int index = 0; index < graph->random_streams; index++) {
+    lk_node *node = dropout_numbered(graph, index);
+    const lk_node *twin = dropout_numbered(doubled, index);
+    if (!node || !twin) continue;
+    lk_shape shape = lk_shape_of(graph, node->inputs[0]);
+    lk_shape larger = lk_shape_of(doubled, twin->inputs[0]);
+    int axis = 0;
+    while (axis + 1 < shape.rank && shape.dims[axis] == larger.dims[axis])
+      axis++;
+    if (lk_elements(&larger) != 2 * lk_elements(&shape) || shape.dims[axis] % rows != 0) continue;
+    node->attrs.axis = axis;
+    node->attrs.step = (int64_t)lk_elements(&shape) / rows;
+  }
+}
+
+/* Within the axis that grows, the samples are taken to be outermost. */
+static samples as_marked(const lk_graph *g, const lk_node *dropout, int64_t rows) {
+  if (dropout->attrs.step == 0) return none;
+  return (samples){dropout->attrs.axis, lk_dim(g, dropout->inputs[0], dropout->attrs.axis) / rows};
+}
+
 lk_status lk_track_samples(lk_graph **graph, int64_t rows, bool allow_mixing) {
   lk_rewrite rewrite;
   LK_TRY(lk_rewrite_begin(&rewrite, *graph, (*graph)->arena));
@@ -79,6 +108,7 @@ lk_status lk_track_samples(lk_graph **graph, int64_t rows, bool allow_mixing) {
           node);
     if (out.axis == LK_MIXES_SAMPLES) out = none;
     known[node->outputs[0]] = out;
+    if (node->op == &lk_op_random_drop && !out.step) out = as_marked(rewrite.to, node, rows);
     if (node->op == &lk_op_random_drop && out.step) {
       rewrite.outputs[0] = drop_by_sample(rewrite.to, node, out, rows);
     } else {
