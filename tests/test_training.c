@@ -138,6 +138,18 @@ static void a_dead_branch_is_reported_and_left_alone(void **state) {
   expect_contains(notices(), "stay as they are: dead");
 }
 
+static void an_infinite_mask_must_be_frozen(void **state) {
+  lk_graph *g = linear_model("f32[3,2]");
+  lk_value mask =
+      lk_parameter(g, "mask", LK_SHAPE(3), (lk_init){.data = (float[]){0, 0, -INFINITY}});
+  g->results[0].value = lk_add(g, g->results[0].value, mask);
+  samples set = samples_of("f32[4,2]", "i64[4]~0:1");
+  lk_job job = {.graph = g, .data = data_of(set)};
+  lk_trainer *trainer = NULL;
+  expect_refused(lk_trainer_create(test_world(), &job, &trainer), LK_INVALID, "--freeze 'mask'");
+  trained(g, set, "--steps 2 --freeze mask");
+}
+
 static void frozen_parameters_stay(void **state) {
   lk_graph *g = residual_net(lk_gelu);
   lk_trainer *before = start_training(g, labelled_images(8), "", NULL);
@@ -259,6 +271,7 @@ int main(void) {
       TEST(clipping_comes_after_the_reduction),
       TEST(a_models_own_mean_may_be_over_pairs_of_samples),
       TEST(a_dead_branch_is_reported_and_left_alone),
+      TEST(an_infinite_mask_must_be_frozen),
       TEST(frozen_parameters_stay),
       TEST(a_tied_weight_gets_both_gradients_and_one_state),
       TEST(evaluation_counts_each_sample_once),

@@ -6,6 +6,7 @@
 #include "trainer/snapshot.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdlib.h>
 
 typedef struct start {
@@ -83,6 +84,22 @@ static lk_status gather_job(start *self) {
              "dynamic_axes=...), or train it as it stands with --as-exported",
              job->graph->objection);
   return lk_settings_resolve(&self->settings);
+}
+
+/* An export can make a mask of -inf look like a parameter, and one update would turn it to NaN. */
+static lk_status check_first_weights(const start *self) {
+  const lk_graph *graph = self->job.graph;
+  if (self->origin.step > 0) return LK_OK;
+  for (int i = 0; i < graph->weight_count; i++) {
+    const lk_weight *weight = &graph->weights[i];
+    if (self->trainer->engine.layout.slots[i].bucket < 0) continue;
+    size_t count = lk_elements(&weight->shape);
+    for (size_t k = 0; k < count; k++)
+      LK_REQUIRE(isfinite(weight->data[k]),
+                 "'%s' holds %g, and so cannot be trained: if it is a mask, add --freeze '%s'",
+                 weight->name, (double)weight->data[k], weight->name);
+  }
+  return LK_OK;
 }
 
 static lk_status check_tasks(start *self) {
@@ -166,6 +183,7 @@ static lk_status set_up(start *self) {
   LK_TRY(lk_world_broadcast(world, &self->origin, sizeof self->origin));
   LK_TRY(lk_world_agree(world, gather_job(self)));
   LK_TRY(lk_world_agree(world, check_tasks(self)));
+  LK_TRY(lk_world_agree(world, check_first_weights(self)));
 
   int64_t step = self->origin.step;
   int64_t per_epoch = lk_steps_per_epoch(&trainer->training.sampler);
