@@ -150,6 +150,16 @@ static void an_infinite_mask_must_be_frozen(void **state) {
   trained(g, set, "--steps 2 --freeze mask");
 }
 
+static void running_statistics_that_are_not_finite_are_not_saved(void **state) {
+  lk_graph *g = linear_model("f32[1,1]=1");
+  g->results[0].value = add_batch_norm(g, "norm", g->results[0].value);
+  /* The variance overflows, which leaves the loss and the gradients finite. */
+  samples set = samples_of("f32[2,1]=0,1e20", "f32[2]=0,0");
+  lk_trainer *trainer = start_training(g, set, "--loss mse", test_path("run"));
+  expect_refused(lk_trainer_step(trainer), LK_DIVERGED, "not finite after step 1");
+  expect(!lk_exists(test_path("run/checkpoints")), "they were saved");
+}
+
 static void frozen_parameters_stay(void **state) {
   lk_graph *g = residual_net(lk_gelu);
   lk_trainer *before = start_training(g, labelled_images(8), "", NULL);
@@ -272,6 +282,7 @@ int main(void) {
       TEST(a_models_own_mean_may_be_over_pairs_of_samples),
       TEST(a_dead_branch_is_reported_and_left_alone),
       TEST(an_infinite_mask_must_be_frozen),
+      TEST(running_statistics_that_are_not_finite_are_not_saved),
       TEST(frozen_parameters_stay),
       TEST(a_tied_weight_gets_both_gradients_and_one_state),
       TEST(evaluation_counts_each_sample_once),

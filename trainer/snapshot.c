@@ -67,7 +67,7 @@ static lk_status write_checkpoint(lk_engine *engine, const char *folder, int64_t
 lk_status lk_snapshot_save(lk_engine *engine, const lk_task *task, const lk_loss_scaler *scaler,
                            const char *folder, int64_t step) {
   bool is_finite = false;
-  lk_status status = lk_state_is_finite(&engine->state, &is_finite);
+  lk_status status = lk_state_is_finite(&engine->state, engine->model, &is_finite);
   if (status == LK_OK && !is_finite)
     status = lk_fail(LK_DIVERGED, "the weights are not finite after step %" PRId64, step);
   LK_TRY(lk_world_agree(engine->world, status));

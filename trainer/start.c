@@ -92,7 +92,7 @@ static lk_status check_first_weights(const start *self) {
   if (self->origin.step > 0) return LK_OK;
   for (int i = 0; i < graph->weight_count; i++) {
     const lk_weight *weight = &graph->weights[i];
-    if (self->trainer->engine.layout.slots[i].bucket < 0) continue;
+    if (self->trainer->engine.layouts->slots[i].bucket < 0) continue;
     size_t count = lk_elements(&weight->shape);
     for (size_t k = 0; k < count; k++)
       LK_REQUIRE(isfinite(weight->data[k]),
