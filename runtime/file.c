@@ -122,8 +122,9 @@ lk_status lk_make_folder(const char *path) {
     if (end < length && path[end] != '/') continue;
     partial.text[end] = '\0';
     if (!lk_is_folder(partial.text)) {
-      if (mkdir(partial.text, 0777) != 0 && !lk_is_folder(partial.text))
-        return lk_fail_errno(LK_IO, "make the folder", partial.text);
+      int error = mkdir(partial.text, 0777) == 0 ? 0 : errno;
+      if (error && !lk_is_folder(partial.text))
+        return lk_fail(LK_IO, "cannot make the folder %s: %s", partial.text, strerror(error));
       LK_TRY(sync_parent(partial.text));
     }
     partial.text[end] = path[end];

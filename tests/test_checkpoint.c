@@ -6,6 +6,7 @@
 #include <inttypes.h>
 #include <signal.h>
 #include <sys/resource.h>
+#include <unistd.h>
 #include <xxhash.h>
 
 /* Without the syncs of lk_write_file(), which are slow in a loop. */
@@ -345,6 +346,11 @@ static void followers_and_a_failed_writer_make_the_same_reads(void **state) {
   assert_int_equal(writer.reads, 4);
 }
 
+static void folder_that_cannot_be_made_is_refused_by_cause(void **state) {
+  expect(symlink("nowhere", test_path("link")) == 0, "cannot make a link");
+  expect_refused(lk_make_folder(test_path("link")), LK_IO, "File exists");
+}
+
 static void leftover_partial_folder_is_ignored_and_removed(void **state) {
   save(1);
   save(2);
@@ -471,6 +477,7 @@ int main(void) {
       TEST(failed_read_leaves_no_checkpoint),
       TEST(failed_write_leaves_no_checkpoint),
       TEST(followers_and_a_failed_writer_make_the_same_reads),
+      TEST(folder_that_cannot_be_made_is_refused_by_cause),
       TEST(leftover_partial_folder_is_ignored_and_removed),
       TEST(retention_keeps_the_newest_up_to_the_step),
       TEST(stored_run_of_format_1_resumes),
