@@ -95,8 +95,9 @@ target_link_libraries(lockstep PRIVATE lockstep_context)
 
 file(GLOB command_sources CONFIGURE_DEPENDS launch/*.c)
 add_executable(lockstep_command ${command_sources})
-set_target_properties(lockstep_command PROPERTIES
-  OUTPUT_NAME lockstep INSTALL_RPATH "$ORIGIN/../${CMAKE_INSTALL_LIBDIR}")
+# CMake leaves folders within the project, as .deps/ is, out of an installed program's search path.
+set_target_properties(lockstep_command PROPERTIES OUTPUT_NAME lockstep
+  INSTALL_RPATH "$ORIGIN/../${CMAKE_INSTALL_LIBDIR};${Popt_LIBRARY_DIRS};${Jansson_LIBRARY_DIRS}")
 target_include_directories(lockstep_command PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(lockstep_command PRIVATE lockstep PkgConfig::Popt PkgConfig::Jansson m)
 
