@@ -25,7 +25,7 @@ foreach(source ${programs})
   get_filename_component(name ${source} NAME_WE)
   add_executable(${name} ${source})
   target_link_libraries(${name} PRIVATE test_support)
-  add_lockstep_test(${name} ${name})
+  add_lockstep_test(${name} ${name} CUDA_VISIBLE_DEVICES=-1)
 endforeach()
 target_sources(test_ops PRIVATE op_cases.c)
 
@@ -40,3 +40,7 @@ add_test(NAME install COMMAND ${CMAKE_COMMAND} --install ${PROJECT_BINARY_DIR} -
 add_test(NAME installed_command_starts COMMAND ${prefix}/${CMAKE_INSTALL_BINDIR}/lockstep --version)
 set_tests_properties(install PROPERTIES FIXTURES_SETUP installed)
 set_tests_properties(installed_command_starts PROPERTIES FIXTURES_REQUIRED installed)
+
+if(has_cuda)
+  add_subdirectory(cuda)
+endif()

@@ -15,6 +15,7 @@ typedef struct op_case {
   lk_attrs attrs;
   unsigned constants; /* A bit for each input that the op's gradient treats as a constant. */
   bool is_rare;       /* It may run by its reference kernel. */
+  bool exceeds_fp16;
 } op_case;
 
 extern const op_case op_cases[];

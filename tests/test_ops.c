@@ -73,14 +73,15 @@ static void check_values(const op_case *row) {
 
 static void check_kernels(const op_case *row) {
   static const backend_choice choices[] = {
-      {LK_F32, 1}, {LK_F32, 3, true}, {LK_BF16, 1}, {LK_BF16, 3, true}};
+      {LK_F32, 1}, {LK_F32, 3, true}, {LK_BF16, 1}, {LK_BF16, 3, true}, {LK_F16, 1, true}};
   value_list inputs = parse_tensors(row->inputs, LK_BF16);
   bool with_gradients = is_differentiable(row, &inputs);
   value_list want = reference_of(row, &inputs, with_gradients);
   for (size_t i = 0; i < LK_COUNT(choices); i++) {
+    if (!runs_in(choices[i].precision) || (choices[i].precision == LK_F16 && row->exceeds_fp16))
+      continue;
     /* Stored state is never low. */
-    bool can_be_low = lk_cpu_runs_bf16() && !(row->op->traits & LK_EFFECT);
-    if (choices[i].precision == LK_BF16 && !can_be_low) continue;
+    if (choices[i].precision != LK_F32 && row->op->traits & LK_EFFECT) continue;
     value_list got = compiled_of(row, inputs, with_gradients, choices[i]);
     expect_same_values(&got, &want, tolerance_of(choices[i].precision));
   }
@@ -159,6 +160,7 @@ static void check_refusal(const op_case *row) {
 static void check_row(void **state) {
   const op_case *row = *state;
   if (row->refused) check_refusal(row);
+
   if (row->expected) check_values(row);
   if (!row->inputs || row->op->traits & LK_LEAF) return;
   check_kernels(row);

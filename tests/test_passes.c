@@ -94,7 +94,7 @@ static lk_value bump(lk_graph *g, const lk_value *x) {
 }
 
 static void patterns_fire_and_near_misses_do_not(void **state) {
-  static const char heads[] = "f32[2,3,5,4] f32[2,3,5,4] f32[2,3,5,4]";
+  static const char heads[] = "f32[2,3,5,8] f32[2,3,5,8] f32[2,3,5,8]";
   static const char image[] = "f32[3,5,4,4] f32[5] f32[5] f32[3,5,4,4]";
   static const char pixels[] = "f32[2,5,7,7] f32[6,5,1,1] f32[6]";
   static const struct {
@@ -117,9 +117,10 @@ static void patterns_fire_and_near_misses_do_not(void **state) {
       {bump, "f32[3,37]", " neg ", false},
   };
   for (size_t i = 0; i < LK_COUNT(rows); i++) {
+    /* A GPU has fused attention in low precision only, so the ops are those of the last run. */
     const char *ops = check_formula(rows[i].build, rows[i].inputs, LK_F32);
+    if (runs_in(LK_BF16)) ops = check_formula(rows[i].build, rows[i].inputs, LK_BF16);
     expect((strstr(ops, rows[i].op) != NULL) == rows[i].runs, "row %zu ran:%s", i, ops);
-    if (runs_in(LK_BF16)) check_formula(rows[i].build, rows[i].inputs, LK_BF16);
   }
 }
 
@@ -186,11 +187,12 @@ static lk_value random_node(lk_graph *g, lk_value a, lk_value b, lk_value vector
 /* A term of each input keeps every gradient well above the rounding of the others. */
 static lk_value random_graph(lk_graph *g, const lk_value *x) {
   lk_value values[2 + RANDOM_NODES] = {x[0], x[1]};
+  lk_value vector = lk_scale(g, x[2], 0.25);
   draw_count = 0;
   for (int count = 2; count < 2 + RANDOM_NODES; count++) {
     lk_value recent = values[count - 1 - draw(2)];
     lk_value any = values[draw(count)];
-    values[count] = random_node(g, recent, any, x[2]);
+    values[count] = random_node(g, recent, any, vector);
     /* Values that keep growing would saturate what follows, and magnify its rounding. */
     if (count % 3 == 0) values[count] = lk_tanh(g, values[count]);
   }

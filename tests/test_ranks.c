@@ -29,13 +29,6 @@ static history losses_alone(const lk_graph *model, samples set, const char *opti
   return losses_on((layout){1, 1}, options);
 }
 
-static double largest_gap(history got, history want) {
-  double gap = 0;
-  for (int i = 0; i < LK_MIN(got.count, want.count); i++)
-    gap = fmax(gap, fabs(got.losses[i] - want.losses[i]) / want.losses[i]);
-  return gap;
-}
-
 static void check_layouts(history want, double tolerance) {
   double gap = 0;
   for (size_t i = 0; i < LK_COUNT(layouts); i++) {
@@ -83,15 +76,10 @@ static void the_comparison_sees_unsynced_batch_norm(void **state) {
   expect(gap > 1e-2, "the losses differ by only %g", gap);
 }
 
-static void use_shared_memory(void *unused) {
-  unsetenv("LOCKSTEP_SHARED_MEMORY");
-}
-
 /* Without shared memory each process is a group, as if on a host of its own. */
 static void processes_that_share_no_memory_agree(void **state) {
   static const char *const recipes[] = {"", "--clip-norm 0.5 --accumulate 2"};
-  setenv("LOCKSTEP_SHARED_MEMORY", "0", 1);
-  release_later(use_shared_memory, NULL);
+  set_variable("LOCKSTEP_SHARED_MEMORY", "0");
   for (size_t i = 0; i < LK_COUNT(recipes); i++) {
     history want = losses_alone(residual_net(lk_gelu), labelled_images(SAMPLES), recipes[i]);
     for (size_t k = 0; k < LK_COUNT(exchanges); k++) {

@@ -7,18 +7,6 @@
 
 #define RECIPE "--batch 8 --steps 20 --lr 0.01 --schedule cosine --warmup 3"
 
-static void expect_same_checkpoint(const char *run, const char *other, int step) {
-  static const char *const files[] = {"model.safetensors", "optimizer.safetensors"};
-  for (size_t i = 0; i < LK_COUNT(files); i++) {
-    const char *name = test_text("checkpoints/step-%08d/%s", step, files[i]);
-    lk_mapping got = read_whole(test_path(test_text("%s/%s", run, name)));
-    lk_mapping want = read_whole(test_path(test_text("%s/%s", other, name)));
-    expect(got.bytes == want.bytes && memcmp(got.data, want.data, got.bytes) == 0, "%s differs",
-           name);
-  }
-  expect_same_losses(history_of(run), history_of(other), 0);
-}
-
 static void check_halves(int ranks, const char *options) {
   save_job(residual_net(lk_relu), labelled_images(27));
   const char *train = test_text("train @model.onnx --data @data " RECIPE " %s", options);

@@ -257,6 +257,22 @@ static void mixing_samples_is_refused_by_name(void **state) {
   trained(g, set, "--replicas 2 --per-replica");
 }
 
+/* No check before step 1 can see what the model itself computes. */
+static void a_bad_computed_index_is_an_error(void **state) {
+  static const char *const rows[][2] = {{"i64[2]=1,2", "index 6 is outside an axis of 5"},
+                                        {"i64[2]=0,0", "an integer is divided by zero"}};
+  lk_graph *g = new_graph();
+  lk_value x = lk_input(g, "x", LK_I64, LK_SHAPE(LK_UNKNOWN));
+  lk_value indices = lk_div(g, lk_scalar(g, LK_I64, 6), x);
+  lk_output(g, "logits", lk_gather(g, parameter_of(g, "table", "f32[5,2]"), indices, 0));
+  for (size_t i = 0; i < LK_COUNT(rows); i++) {
+    lk_trainer *trainer =
+        start_training(g, samples_of(rows[i][0], "i64[2]=0,1"), "--replicas 2", NULL);
+    expect(lk_trainer_step(trainer) != LK_OK, "the step went through");
+    expect_contains(lk_error_message(), rows[i][1]);
+  }
+}
+
 static void bf16_learns_as_fp32_does(void **state) {
   if (!runs_in(LK_BF16)) skip();
   const char *options = "--batch 16 --steps 40 --lr 0.01 --replicas 2";
@@ -288,6 +304,7 @@ int main(void) {
       TEST(evaluation_counts_each_sample_once),
       TEST(dropout_drops_its_share_anew_each_step),
       TEST(mixing_samples_is_refused_by_name),
+      TEST(a_bad_computed_index_is_an_error),
       TEST(bf16_learns_as_fp32_does),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);

@@ -131,37 +131,38 @@ void lk_nccl_close(lk_nccl_comm *comm) {
 
 /* ---- The communicator's table ---- */
 
-static lk_status ready_stream(const lk_nccl_comm *self, cudaStream_t *out) {
-  if (!self->handle) return lk_fail(LK_FAILED, "the GPUs are not connected");
-  *out = self->gpu->streams[LK_LANE_COMMUNICATION];
-  return lk_gpu_use(self->gpu);
+static cudaStream_t stream_of(const lk_nccl_comm *self) {
+  return self->gpu->streams[LK_LANE_COMMUNICATION];
 }
 
 static lk_status all_reduce(lk_comm *comm, const double *in, double *out, size_t count) {
   const lk_nccl_comm *self = (const lk_nccl_comm *)comm;
-  cudaStream_t stream = NULL;
-  LK_TRY(ready_stream(self, &stream));
-  NCCL(ncclAllReduce(in, out, count, ncclFloat64, ncclSum, self->handle, stream));
+  LK_TRY(lk_gpu_use(self->gpu));
+  if (comm->size == 1) {
+    LK_CUDA(cudaMemcpyAsync(out, in, count * sizeof *out, cudaMemcpyDefault, stream_of(self)));
+  } else {
+    NCCL(ncclAllReduce(in, out, count, ncclFloat64, ncclSum, self->handle, stream_of(self)));
+  }
   return LK_OK;
 }
 
 static lk_status reduce_scatter(lk_comm *comm, float *first, size_t stride, size_t count) {
   const lk_nccl_comm *self = (const lk_nccl_comm *)comm;
   lk_range own = lk_own_shard(comm, count);
-  cudaStream_t stream = NULL;
-  LK_TRY(ready_stream(self, &stream));
+  if (comm->size == 1) return LK_OK;
+  LK_TRY(lk_gpu_use(self->gpu));
   NCCL(ncclReduceScatter(first, first + own.begin, lk_range_size(own), ncclFloat32, ncclSum,
-                         self->handle, stream));
+                         self->handle, stream_of(self)));
   return LK_OK;
 }
 
 static lk_status all_gather(lk_comm *comm, void *elements, size_t size, size_t count) {
   const lk_nccl_comm *self = (const lk_nccl_comm *)comm;
   lk_range own = lk_own_shard(comm, count);
-  cudaStream_t stream = NULL;
-  LK_TRY(ready_stream(self, &stream));
+  if (comm->size == 1) return LK_OK;
+  LK_TRY(lk_gpu_use(self->gpu));
   NCCL(ncclAllGather((char *)elements + own.begin * size, elements, lk_range_size(own) * size,
-                     ncclUint8, self->handle, stream));
+                     ncclUint8, self->handle, stream_of(self)));
   return LK_OK;
 }
 

@@ -122,3 +122,31 @@ void write_npy(const char *path, const lk_tensor *tensor) {
   lk_writer_write(&writer, tensor->data, lk_type_bytes(&tensor->type));
   expect_ok(lk_writer_close(&writer, LK_OK));
 }
+
+int count_of(const char *text, const char *part) {
+  int count = 0;
+  for (; (text = strstr(text, part)); text++)
+    count++;
+  return count;
+}
+
+typedef struct variable {
+  const char *name, *value;
+} variable;
+
+static void restore_variable(void *object) {
+  const variable *old = object;
+  if (old->value) {
+    setenv(old->name, old->value, 1);
+  } else {
+    unsetenv(old->name);
+  }
+}
+
+void set_variable(const char *name, const char *value) {
+  variable *old = test_memory(1, sizeof *old);
+  const char *before = getenv(name);
+  *old = (variable){name, before ? test_text("%s", before) : NULL};
+  release_later(restore_variable, old);
+  setenv(name, value, 1);
+}

@@ -48,6 +48,11 @@ void collect_notices(void);
 /* Evenly spread from `least` to `most`, and the same for the same seed. */
 lk_tensor random_tensor(lk_type type, double least, double most, uint64_t seed);
 
+/* In the environment, until the test ends. */
+void set_variable(const char *name, const char *value);
+
+int count_of(const char *text, const char *part);
+
 /* The words of `text`, up to a NULL. */
 char **split_words(const char *text);
 

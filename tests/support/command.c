@@ -1,5 +1,7 @@
 #include "tests/support/command.h"
 
+#include "data/data.h"
+
 #include <fcntl.h>
 #include <jansson.h>
 #include <spawn.h>
@@ -15,13 +17,19 @@ static const char *launcher_for(int ranks) {
                    ranks);
 }
 
+/* A bundle of the tests has its programs elsewhere. */
+static char *program(const char *variable, char *built) {
+  char *path = getenv(variable);
+  return path ? path : built;
+}
+
 static char **words_for(int ranks, const char *arguments) {
   char **words = split_words(test_text("%s lockstep %s", launcher_for(ranks), arguments));
   for (char **word = words; *word; word++) {
     const char *mark = strchr(*word, '@');
     if (mark) *word = (char *)test_text("%.*s%s", (int)(mark - *word), *word, test_path(mark + 1));
-    if (strcmp(*word, "mpirun") == 0) *word = MPIRUN;
-    if (strcmp(*word, "lockstep") == 0) *word = LOCKSTEP_COMMAND;
+    if (strcmp(*word, "mpirun") == 0) *word = program("LOCKSTEP_TEST_MPIRUN", MPIRUN);
+    if (strcmp(*word, "lockstep") == 0) *word = program("LOCKSTEP_TEST_COMMAND", LOCKSTEP_COMMAND);
   }
   return words;
 }
@@ -89,4 +97,35 @@ history history_of(const char *run) {
     expect(step == steps.count, "step %d follows step %d", step, steps.count);
   }
   return steps;
+}
+
+void expect_same_checkpoint(const char *run, const char *other, int step) {
+  static const char *const files[] = {"model.safetensors", "optimizer.safetensors"};
+  for (size_t i = 0; i < LK_COUNT(files); i++) {
+    const char *name = test_text("checkpoints/step-%08d/%s", step, files[i]);
+    lk_mapping got = read_whole(test_path(test_text("%s/%s", run, name)));
+    lk_mapping want = read_whole(test_path(test_text("%s/%s", other, name)));
+    expect(got.bytes == want.bytes && memcmp(got.data, want.data, got.bytes) == 0, "%s differs",
+           name);
+  }
+  expect_same_losses(history_of(run), history_of(other), 0);
+}
+
+double number_in(const char *text, const char *key) {
+  json_t *object = json_loads(text, 0, NULL);
+  expect(json_is_number(json_object_get(object, key)), "there is no number '%s' in: %s", key, text);
+  double value = json_number_value(json_object_get(object, key));
+  json_decref(object);
+  return value;
+}
+
+lk_tensor logits_of(int ranks, const char *model) {
+  lockstep_output(ranks, test_text("predict %s --data @data -o @out.npz --batch 4", model));
+  lk_data *data = NULL;
+  expect_ok(lk_data_create(&data));
+  expect_ok(lk_data_add(data, test_path("out.npz")));
+  expect(lk_find_array(data, "logits"), "the output is missing");
+  lk_tensor logits = as_dtype(&lk_find_array(data, "logits")->tensor, LK_F32);
+  lk_data_destroy(data);
+  return logits;
 }

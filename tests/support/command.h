@@ -31,4 +31,13 @@ void save_job(const lk_graph *graph, samples set);
 /* The steps in @RUN/metrics.jsonl, which must count up from 1. */
 history history_of(const char *run);
 
+/* The two runs' losses, and their checkpoints of `step`, bit for bit. */
+void expect_same_checkpoint(const char *run, const char *other, int step);
+
+/* A member of the JSON object in `text`. */
+double number_in(const char *text, const char *key);
+
+/* What `predict MODEL` gives for @data. `model` may have options after it. */
+lk_tensor logits_of(int ranks, const char *model);
+
 #endif

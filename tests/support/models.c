@@ -13,12 +13,7 @@ lk_value add_batch_norm(lk_graph *g, const char *name, lk_value x) {
   return lk_batch_norm(g, x, scale, bias, mean, variance, 0.1, 1e-5);
 }
 
-typedef struct convolution {
-  int64_t channels, size, stride;
-  int groups;
-} convolution;
-
-static lk_value conv_norm(lk_graph *g, const char *name, lk_value x, convolution layer) {
+lk_value conv_norm(lk_graph *g, const char *name, lk_value x, convolution layer) {
   lk_shape shape = LK_SHAPE(layer.channels, lk_dim(g, x, 1) / layer.groups, layer.size, layer.size);
   lk_init init = {.deviation = sqrt(2 / (double)lk_span(&shape, 1, 4))};
   int64_t pad = layer.size / 2;
@@ -28,15 +23,23 @@ static lk_value conv_norm(lk_graph *g, const char *name, lk_value x, convolution
   return add_batch_norm(g, name, lk_conv(g, x, filter, LK_NO_VALUE, window, layer.groups));
 }
 
-static lk_value dense(lk_graph *g, const char *name, lk_value x, int64_t width) {
-  lk_value weight = lk_parameter(g, test_text("%s.weight", name), LK_SHAPE(width, lk_dim(g, x, 1)),
+lk_value dense(lk_graph *g, const char *name, lk_value x, int64_t width) {
+  lk_value weight = lk_parameter(g, test_text("%s.weight", name), LK_SHAPE(width, lk_dim(g, x, -1)),
                                  (lk_init){.deviation = 0.3});
   lk_value bias = lk_parameter(g, test_text("%s.bias", name), LK_SHAPE(width), (lk_init){0});
   return lk_linear(g, x, weight, bias);
 }
 
-static lk_value mean_pixel(lk_graph *g, lk_value x) {
+lk_value mean_pixel(lk_graph *g, lk_value x) {
   return lk_reduce_mean(g, x, 2, (int[]){2, 3}, false);
+}
+
+lk_value squeeze_and_excite(lk_graph *g, const char *name, lk_value x, int64_t width,
+                            activation *activate) {
+  int64_t channels = lk_dim(g, x, 1);
+  lk_value gate = activate(g, dense(g, test_text("%s.squeeze", name), mean_pixel(g, x), width));
+  gate = lk_sigmoid(g, dense(g, test_text("%s.excite", name), gate, channels));
+  return lk_mul(g, x, lk_reshape(g, gate, LK_SHAPE(LK_SAME_DIM, channels, 1, 1)));
 }
 
 static lk_value stem(lk_graph *g, activation *activate) {
@@ -65,9 +68,7 @@ static lk_value se_block(lk_graph *g, const char *name, lk_value x, int64_t stri
   body = activate(
       g, conv_norm(g, test_text("%s.grouped", name), body, (convolution){8, 3, stride, 4}));
   body = conv_norm(g, test_text("%s.widen", name), body, (convolution){channels, 1, 1, 1});
-  lk_value gate = activate(g, dense(g, test_text("%s.squeeze", name), mean_pixel(g, body), 4));
-  gate = lk_sigmoid(g, dense(g, test_text("%s.excite", name), gate, channels));
-  body = lk_mul(g, body, lk_reshape(g, gate, LK_SHAPE(LK_SAME_DIM, channels, 1, 1)));
+  body = squeeze_and_excite(g, name, body, 4, activate);
   if (stride > 1)
     x = conv_norm(g, test_text("%s.shortcut", name), x, (convolution){channels, 1, stride, 1});
   return activate(g, lk_add(g, body, x));
@@ -105,4 +106,45 @@ samples one_hot_samples(int64_t count) {
   for (int64_t i = 0; i < count; i++)
     lk_set(&set.x, (size_t)(i * count + i), 1);
   return set;
+}
+
+static lk_value normed(lk_graph *g, const char *name, const char *part, lk_value x) {
+  lk_shape shape = LK_SHAPE(lk_dim(g, x, -1));
+  lk_value scale =
+      lk_parameter(g, test_text("%s.%s.scale", name, part), shape, (lk_init){.mean = 1});
+  lk_value bias = lk_parameter(g, test_text("%s.%s.bias", name, part), shape, (lk_init){0});
+  return lk_layer_norm(g, x, scale, bias, 1e-5);
+}
+
+static lk_value decoder_block(lk_graph *g, const char *name, lk_value x, decoder_size size) {
+  static const int swap[] = {0, 2, 1, 3};
+  int64_t features = size.width / size.heads;
+  lk_value packed =
+      dense(g, test_text("%s.qkv", name), normed(g, name, "norm1", x), 3 * size.width);
+  lk_value qkv[3];
+  for (int i = 0; i < 3; i++) {
+    lk_value part = lk_slice(g, packed, -1, i * size.width, (i + 1) * size.width, 1);
+    part = lk_reshape(g, part, LK_SHAPE(LK_SAME_DIM, size.context, size.heads, features));
+    qkv[i] = lk_transpose(g, part, 4, swap);
+  }
+  lk_value mixed = lk_attention(g, qkv[0], qkv[1], qkv[2], 1 / sqrt((double)features), true);
+  mixed = lk_reshape(g, lk_transpose(g, mixed, 4, swap),
+                     LK_SHAPE(LK_SAME_DIM, size.context, size.width));
+  x = lk_add(g, x, dense(g, test_text("%s.out", name), mixed, size.width));
+  lk_value wide = dense(g, test_text("%s.up", name), normed(g, name, "norm2", x), 4 * size.width);
+  return lk_add(g, x, dense(g, test_text("%s.down", name), lk_gelu_tanh(g, wide), size.width));
+}
+
+lk_graph *decoder(decoder_size size) {
+  const lk_init init = {.deviation = 0.3};
+  lk_graph *g = new_graph();
+  lk_value tokens = lk_parameter(g, "tokens", LK_SHAPE(size.vocabulary, size.width), init);
+  lk_value positions = lk_parameter(g, "positions", LK_SHAPE(size.context, size.width), init);
+  lk_value x =
+      lk_gather(g, tokens, lk_input(g, "x", LK_I64, LK_SHAPE(LK_UNKNOWN, size.context)), 0);
+  x = lk_add(g, x, positions);
+  for (int i = 0; i < size.depth; i++)
+    x = decoder_block(g, test_text("block%d", i), x, size);
+  lk_output(g, "logits", lk_linear(g, normed(g, "final", "norm", x), tokens, LK_NO_VALUE));
+  return g;
 }

@@ -15,6 +15,25 @@ samples labelled_images(int64_t count);
 lk_graph *sample_counter(int64_t count);
 samples one_hot_samples(int64_t count);
 
+/* Like GPT-2, with the output projection tied to the token embedding. */
+typedef struct decoder_size {
+  int64_t vocabulary, context, width, heads, depth;
+} decoder_size;
+lk_graph *decoder(decoder_size size);
+
+/* ---- Layers, whose weights' names start with `name` ---- */
+
+typedef struct convolution {
+  int64_t channels, size, stride;
+  int groups;
+} convolution;
+
+lk_value conv_norm(lk_graph *g, const char *name, lk_value x, convolution layer);
+lk_value dense(lk_graph *g, const char *name, lk_value x, int64_t width);
+lk_value mean_pixel(lk_graph *g, lk_value x);
+lk_value squeeze_and_excite(lk_graph *g, const char *name, lk_value x, int64_t width,
+                            activation *activate);
+
 /* Batch norm named `name`, with momentum 0.1 and a scale of 1. */
 lk_value add_batch_norm(lk_graph *g, const char *name, lk_value x);
 

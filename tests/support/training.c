@@ -117,3 +117,10 @@ void expect_same_losses(history got, history want, double relative_tolerance) {
     expect(fabs(got.losses[i] - want.losses[i]) <= relative_tolerance * fabs(want.losses[i]),
            "the loss of step %d is %.12g, not %.12g", i + 1, got.losses[i], want.losses[i]);
 }
+
+double largest_gap(history got, history want) {
+  double gap = 0;
+  for (int i = 0; i < LK_MIN(got.count, want.count); i++)
+    gap = fmax(gap, fabs(got.losses[i] - want.losses[i]) / want.losses[i]);
+  return gap;
+}

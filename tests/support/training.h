@@ -34,5 +34,7 @@ void expect_weight(lk_trainer *trainer, const char *name, const char *values);
 /* Of all parameters and buffers, as in expect_same_values(). */
 void expect_same_weights(lk_trainer *got, lk_trainer *want, double tolerance);
 void expect_same_losses(history got, history want, double relative_tolerance);
+/* Relative, over the steps that both have. */
+double largest_gap(history got, history want);
 
 #endif

@@ -151,17 +151,18 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError) {
 
 static void close_communicator(ncclComm_t comm) {
   check_open(comm);
-  if (comm->graph_uses)
-    sim_fail("NCCL would hang: to destroy or abort a communicator, it waits until the graphs that "
-             "captured its collectives are destroyed");
   munmap(comm->seats, (size_t)comm->ranks * sizeof(seat));
   comm->seats = NULL;
 }
 
+/* As in NCCL, collectives end at once, but the call returns only when no graph holds any. */
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
   sim_log("ncclCommAbort");
   SIM_LOCK();
-  if (comm) close_communicator(comm);
+  if (!comm) return ncclSuccess;
+  close_communicator(comm);
+  while (comm->graph_uses)
+    sim_pause();
   return ncclSuccess;
 }
 
@@ -169,6 +170,8 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
   if (!comm) return ncclSuccess;
   SIM_LOCK();
   check_open(comm);
+  if (comm->graph_uses)
+    sim_fail("NCCL would hang: a graph still holds the communicator's collectives");
   if (comm->seats[comm->rank].finished < comm->issued) sim_finish(comm->device, SIM_ALL_QUEUES);
   close_communicator(comm);
   return ncclSuccess;

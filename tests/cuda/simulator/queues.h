@@ -5,7 +5,12 @@
 #include "simulator.h"
 
 /* A device has a queue for each stream, then one for each side lane of a replayed graph. */
-enum { SIM_STREAMS = 24, SIM_LANES = 8, SIM_QUEUES = SIM_STREAMS + SIM_LANES, SIM_ALL_QUEUES = -1 };
+enum {
+  SIM_STREAMS = 192,
+  SIM_LANES = 8,
+  SIM_QUEUES = SIM_STREAMS + SIM_LANES,
+  SIM_ALL_QUEUES = -1
+};
 
 /* What to do with a job, which is `bytes` of plain data and is copied for each replay. */
 typedef struct {
