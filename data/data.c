@@ -131,6 +131,14 @@ static lk_status remember(lk_data *data, const char *source, const char *path) {
   return LK_OK;
 }
 
+bool lk_data_reads(const lk_data *data, const char *path) {
+  char absolute[PATH_MAX];
+  if (!realpath(path, absolute)) return false;
+  for (int i = 0; i < data->source_count; i++)
+    if (strcmp(data->sources[i], absolute) == 0) return true;
+  return false;
+}
+
 lk_status lk_data_add(lk_data *data, const char *source) {
   /* A path may hold '=' too, so one that exists is taken as it is. */
   const char *equals = lk_exists(source) ? NULL : strchr(source, '=');

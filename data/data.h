@@ -26,6 +26,9 @@ struct lk_data {
 /* NULL if there is none of that name. */
 const lk_array *lk_find_array(const lk_data *data, const char *name);
 
+/* Whether `path` is a file that the data was read from. */
+bool lk_data_reads(const lk_data *data, const char *path);
+
 /* Copies the samples with the given numbers into `out`, which takes their type and number. */
 void lk_gather_samples(const lk_tensor *array, const int64_t *samples, const lk_tensor *out);
 

@@ -69,7 +69,7 @@ static const char *write_described(const char *dtype, const char *shape, const c
   uint64_t length = strlen(header);
   char *bytes = test_memory(length + 16, 1);
   memcpy(bytes, &length, 8);
-  memcpy(bytes + 8, header, length);
+  memcpy(bytes + 8, header, length + 1);
   memcpy(bytes + 8 + length, (unsigned char[]){0, 0, 0, 0x40, 0, 0, 0x20, 0xC0}, 8);
   overwrite(test_path("w"), bytes, length + 16);
   return test_path("w");

@@ -2,9 +2,6 @@
 #include "tests/support/command.h"
 #include "tests/support/models.h"
 
-#include "data/data.h"
-
-#include <jansson.h>
 #include <math.h>
 
 #define TRAIN "train @model.onnx --data @data --out @run "
@@ -13,13 +10,6 @@ enum { SAMPLES = 21 };
 
 static void save_usual_job(void) {
   save_job(residual_net(lk_relu), labelled_images(SAMPLES));
-}
-
-static int count_of(const char *text, const char *part) {
-  int count = 0;
-  for (; (text = strstr(text, part)); text++)
-    count++;
-  return count;
 }
 
 static void expect_failure(int ranks, const char *arguments, int status, const char *part) {
@@ -124,25 +114,6 @@ static void a_loss_that_is_not_finite_keeps_the_last_checkpoint(void **state) {
   expect(lk_exists(test_path("run/checkpoints/step-00000003")), "the checkpoint is gone");
 }
 
-static double number_in(const char *text, const char *key) {
-  json_t *object = json_loads(text, 0, NULL);
-  expect(json_is_number(json_object_get(object, key)), "there is no number '%s' in: %s", key, text);
-  double value = json_number_value(json_object_get(object, key));
-  json_decref(object);
-  return value;
-}
-
-static lk_tensor logits_of(int ranks, const char *model) {
-  lockstep_output(ranks, test_text("predict %s --data @data -o @out.npz --batch 4", model));
-  lk_data *data = NULL;
-  expect_ok(lk_data_create(&data));
-  expect_ok(lk_data_add(data, test_path("out.npz")));
-  expect(lk_find_array(data, "logits"), "the output is missing");
-  lk_tensor logits = as_dtype(&lk_find_array(data, "logits")->tensor, LK_F32);
-  lk_data_destroy(data);
-  return logits;
-}
-
 static double accuracy_of(const lk_tensor *logits, const lk_tensor *labels) {
   size_t classes = (size_t)logits->type.shape.dims[1];
   double hits = 0;
@@ -189,6 +160,23 @@ static void exported_weights_start_another_run(void **state) {
          run.losses[3]);
 }
 
+static void a_damaged_model_in_a_run_is_refused(void **state) {
+  save_usual_job();
+  lockstep_output(WITHOUT_MPIRUN, TRAIN "--steps 2 --stop-after 1");
+  lk_mapping model = read_whole(test_path("run/initial.onnx"));
+  ((unsigned char *)model.data)[model.bytes / 2] ^= 1;
+  expect_ok(lk_write_file(test_path("run/initial.onnx"), model.data, model.bytes));
+  expect_failure(WITHOUT_MPIRUN, "resume @run", 2, "initial.onnx is damaged");
+  expect_failure(WITHOUT_MPIRUN, "eval @run --data @data", 2, "initial.onnx is damaged");
+}
+
+static void predict_leaves_its_data_alone(void **state) {
+  save_usual_job();
+  logits_of(WITHOUT_MPIRUN, "@model.onnx");
+  expect_failure(WITHOUT_MPIRUN, "predict @model.onnx --data @data --data @out.npz -o @out.npz", 2,
+                 "is the data");
+}
+
 static void inspect_describes_the_step(void **state) {
   save_usual_job();
   const char *text = lockstep_output(WITHOUT_MPIRUN, "inspect @model.onnx --freeze stem.*");
@@ -216,6 +204,8 @@ int main(void) {
       TEST(a_loss_that_is_not_finite_keeps_the_last_checkpoint),
       TEST(eval_predict_and_export_agree),
       TEST(exported_weights_start_another_run),
+      TEST(a_damaged_model_in_a_run_is_refused),
+      TEST(predict_leaves_its_data_alone),
       TEST(inspect_describes_the_step),
       TEST(quiet_is_quiet_and_help_helps),
   };

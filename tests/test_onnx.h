@@ -21,7 +21,7 @@ static lk_graph *graph;
 
 #define APPEND(message, field, item)                                                               \
   lk_onnx_append(&draft, (void *)&(message)->field, &(message)->n_##field, item)
-#define NEW(type, initial) ((type *)lk_onnx_copy(&draft, &(type)initial, sizeof(type)))
+#define NEW(type, initial) ((type *)lk_onnx_copy(&draft, (type[]){initial}, sizeof(type)))
 
 static char *copy_of(const char *text) {
   return lk_arena_copy(test_arena(), text, strlen(text) + 1);

@@ -6,7 +6,7 @@ sources() {
   git ls-files --cached --others --exclude-standard "$@"
 }
 
-sources '*.c' '*.h' | xargs clang-format --dry-run --Werror
+sources '*.c' '*.h' '*.cuh' | xargs clang-format --dry-run --Werror
 ruff format --check
 ruff check
 mypy bench

@@ -146,6 +146,10 @@ static lk_status predict_all(predictions *self, const char *path) {
 
 lk_status lk_predict(lk_world *world, const lk_graph *graph, const lk_data *data,
                      const lk_settings *settings, const char *path) {
+  LK_TRY(lk_world_agree(
+      world, data && lk_data_reads(data, path)
+                 ? lk_fail(LK_INVALID, "%s is the data: write the outputs to another file", path)
+                 : LK_OK));
   predictions self = {0};
   lk_status status = open_engine(&self.engine, &self.task, LK_PREDICTING, world,
                                  &(lk_job){.graph = graph, .data = data, .settings = settings});

@@ -112,9 +112,9 @@ static lk_status describe_run(inspection *self, const char *folder) {
   put(self, "data", json_incref(json_object_get(json_object_get(stored, "data"), "sources")));
   lk_status status =
       lk_settings_inherit(&self->settings, json_object_get(stored, "settings"), false);
+  if (status == LK_OK) status = lk_run_load_model(folder, stored, &self->graph);
   json_decref(stored);
   LK_TRY(status);
-  LK_TRY(lk_run_load_model(folder, &self->graph));
 
   int64_t *steps = NULL;
   int total = 0;

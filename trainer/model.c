@@ -52,7 +52,7 @@ static lk_status load_run(const char *folder, const json_t *description, lk_grap
   int64_t step = 0;
   LK_TRY(lk_checkpoint_find_newest(folder, &step));
   LK_REQUIRE(step > 0, "%s has no checkpoint yet", folder);
-  LK_TRY(lk_run_load_model(folder, out));
+  LK_TRY(lk_run_load_model(folder, description, out));
   lk_checkpoint checkpoint;
   lk_status status = lk_checkpoint_open(folder, step, false, &checkpoint);
   if (status == LK_OK) status = copy_weights(&checkpoint.files[LK_MODEL_FILE], *out);

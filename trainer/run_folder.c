@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <sys/file.h>
 #include <unistd.h>
+#include <xxhash.h>
 
 #define DESCRIPTION_FILE "run.json"
 #define MODEL_FILE "initial.onnx"
@@ -25,10 +26,24 @@ lk_status lk_run_read(const char *folder, json_t **out) {
   return lk_json_read_sealed(file_in(folder, DESCRIPTION_FILE).text, out);
 }
 
-lk_status lk_run_load_model(const char *folder, lk_graph **out) {
+static lk_status hash_file(const char *path, uint64_t *out) {
+  lk_mapping file;
+  LK_TRY(lk_map_file(path, &file));
+  *out = XXH3_64bits(file.data, file.bytes);
+  lk_unmap(&file);
+  return LK_OK;
+}
+
+lk_status lk_run_load_model(const char *folder, const json_t *description, lk_graph **out) {
   lk_path path = file_in(folder, MODEL_FILE);
   LK_REQUIRE(lk_exists(path.text),
              "%s has no " MODEL_FILE ": repeat its `lockstep train` command with --resume", folder);
+  /* A run that was killed while it stored the model has no checksum yet. */
+  const json_t *checksum = json_object_get(description, "model_checksum");
+  uint64_t hash = 0;
+  LK_TRY(hash_file(path.text, &hash));
+  LK_REQUIRE(!checksum || lk_json_is_hash(checksum, hash), "%s is damaged: its checksum is wrong",
+             path.text);
   LK_TRY(lk_onnx_load(path.text, out));
   /* These were dealt with when the run started. */
   (*out)->objection = NULL;
@@ -51,10 +66,10 @@ lk_status lk_run_check_vacant(const char *folder) {
 
 lk_status lk_run_lock(lk_run *run, const char *folder) {
   run->folder = lk_path_of("%s", folder);
-  LK_TRY(lk_make_folder(folder));
+  if (lk_make_folder(folder) != LK_OK) return LK_INVALID;
   lk_path path = file_in(folder, "lock");
   run->lock = fopen(path.text, "ae");
-  if (!run->lock) return lk_fail_errno(LK_IO, "write", path.text);
+  if (!run->lock) return lk_fail_errno(LK_INVALID, "write", path.text);
   if (flock(fileno(run->lock), LOCK_EX | LOCK_NB) == 0) return LK_OK;
   LK_REQUIRE(errno != EWOULDBLOCK, "another job is writing %s", folder);
   lk_notice("%s cannot be locked on this file system: make sure that no other job writes it",
@@ -79,10 +94,18 @@ static off_t length_up_to(FILE *metrics, int64_t step) {
 }
 
 lk_status lk_run_begin(lk_run *run, json_t *description, const lk_graph *graph, int64_t step) {
-  /* The description comes first: from then on this is a run, which --resume can complete. */
-  LK_TRY(lk_json_write_sealed(file_in(run->folder.text, DESCRIPTION_FILE).text, description));
+  lk_path description_file = file_in(run->folder.text, DESCRIPTION_FILE);
   lk_path model = file_in(run->folder.text, MODEL_FILE);
-  if (!lk_exists(model.text)) LK_TRY(lk_graph_save(graph, LK_FOR_TRAINING, model.text));
+  if (step == 0) {
+    /* The description comes first: from then on this is a run, which --resume can complete. */
+    LK_TRY(lk_json_write_sealed(description_file.text, description));
+    LK_TRY(lk_graph_save(graph, LK_FOR_TRAINING, model.text));
+  }
+  uint64_t checksum = 0;
+  LK_TRY(hash_file(model.text, &checksum));
+  LK_ALLOCATED(json_object_set_new(description, "model_checksum", lk_json_hash(checksum)) == 0);
+  LK_TRY(lk_json_write_sealed(description_file.text, description));
+
   lk_path path = file_in(run->folder.text, METRICS_FILE);
   run->metrics = fopen(path.text, "a+e");
   if (!run->metrics || fseek(run->metrics, 0, SEEK_SET) != 0 ||

@@ -13,7 +13,7 @@ bool lk_run_exists(const char *folder);
 lk_status lk_run_read(const char *folder, json_t **out);
 
 /* The graph with the weights that the run started from. */
-lk_status lk_run_load_model(const char *folder, lk_graph **out);
+lk_status lk_run_load_model(const char *folder, const json_t *description, lk_graph **out);
 
 /* Refuses a folder that holds a run, or files that one would overwrite. */
 lk_status lk_run_check_vacant(const char *folder);
@@ -27,7 +27,7 @@ typedef struct lk_run {
 /* Makes the folder if need be, and keeps other jobs out until this process closes it or dies. */
 lk_status lk_run_lock(lk_run *run, const char *folder);
 
-/* Stores the description, and the graph unless it is there. Drops the metrics after `step`. */
+/* Stores the description, and at step 0 the graph. Drops the metrics after `step`. */
 lk_status lk_run_begin(lk_run *run, json_t *description, const lk_graph *graph, int64_t step);
 
 lk_status lk_run_log_step(lk_run *run, const lk_progress *progress);

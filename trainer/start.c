@@ -65,7 +65,7 @@ static lk_status recall_run(start *self) {
   /* The run's own graph goes on, whatever has become of the file. It is absent only after a kill.
    */
   if (job->graph && self->origin.step == 0) return LK_OK;
-  LK_TRY(lk_run_load_model(job->folder, &self->stored_graph));
+  LK_TRY(lk_run_load_model(job->folder, self->stored, &self->stored_graph));
   job->graph = self->stored_graph;
   return LK_OK;
 }
@@ -162,6 +162,8 @@ static void tell_user(start *self) {
   if (idle.length)
     lk_notice("the loss does not depend on these parameters, which stay as they are: %s",
               idle.text);
+  if (self->origin.resumes && self->origin.step == 0)
+    lk_notice("%s has no checkpoint, so it starts again from step 1", self->job.folder);
   if (self->job.graph->remarks && !self->origin.resumes) lk_notice("%s", self->job.graph->remarks);
   const lk_device *device = &lk_team_target(engine->team, 0)->device;
   lk_text *text = &trainer->description;

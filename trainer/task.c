@@ -1,5 +1,6 @@
 #include "trainer/task.h"
 
+#include "executor/passes/passes.h"
 #include "ops/ops.h"
 
 #include <inttypes.h>
@@ -186,11 +187,9 @@ static lk_status check_labels(lk_task *task, const lk_targets *targets) {
 }
 
 /* Axis 0 of an output holds the samples only if it grows with them. */
-static lk_status check_outputs(const lk_task *task, const lk_graph *forward, lk_arena *scratch) {
+static lk_status check_outputs(const lk_task *task, const lk_graph *forward, const lk_graph *larger,
+                               int64_t more_rows) {
   int64_t rows = lk_probe_rows(task);
-  int64_t more_rows = task->fixed_rows ? rows : rows + 1;
-  lk_graph *larger = NULL;
-  LK_TRY(lk_build_forward(task, more_rows, scratch, &larger));
   for (int i = 0; i < forward->result_count; i++) {
     const lk_result *result = &forward->results[i];
     if (result->role != LK_FETCHED) continue;
@@ -211,8 +210,12 @@ static lk_status check_contents(checker *self, lk_arena *scratch) {
   lk_task *task = self->task;
   lk_graph *forward = NULL;
   LK_TRY(lk_build_forward(task, lk_probe_rows(task), scratch, &forward));
+  int64_t more_rows = lk_probe_rows(task) + !task->fixed_rows;
+  lk_graph *larger = NULL;
+  LK_TRY(lk_build_forward(task, more_rows, scratch, &larger));
+  if (!task->allows_mixing) LK_TRY(lk_check_row_arithmetic(forward, larger));
   if (task->mode == LK_PREDICTING || task->settings->loss != LK_MODEL_LOSS)
-    LK_TRY(check_outputs(task, forward, scratch));
+    LK_TRY(check_outputs(task, forward, larger, more_rows));
   lk_targets targets = {0};
   if (task->mode != LK_PREDICTING)
     LK_TRY(lk_targets_of(task, forward, lk_probe_rows(task), &targets));

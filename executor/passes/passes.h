@@ -28,6 +28,10 @@ void lk_mark_growing_dropouts(lk_graph *graph, const lk_graph *doubled, int64_t 
  * is nothing to mix, so a model must be checked with more. */
 lk_status lk_track_samples(lk_graph **graph, int64_t rows, bool allow_mixing);
 
+/* Refuses a node that computes with a number that depends on the rows, as x / len(x) does. `larger`
+ * is the same model specialized for more. */
+lk_status lk_check_row_arithmetic(const lk_graph *graph, const lk_graph *larger);
+
 /* Matches the forward graph against the ops that have better kernels than their parts. */
 lk_status lk_raise(lk_graph **graph);
 

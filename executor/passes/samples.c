@@ -2,7 +2,12 @@
 
 #include "executor/passes/rewrite.h"
 
+#include <math.h>
 #include <string.h>
+
+#define DEPENDS_ON_SPLIT                                                                           \
+  "so the result would depend on how the batch is split. Use one replica and no --accumulate, or " \
+  "accept that with --per-replica"
 
 /* Sample s + 1 lies `step` places after sample s, along `axis`. A step of 0 means no samples. */
 typedef struct samples {
@@ -101,11 +106,7 @@ lk_status lk_track_samples(lk_graph **graph, int64_t rows, bool allow_mixing) {
     samples out = through_node(rewrite.from, rewrite.old, known, rows);
     if (out.axis == LK_MIXES_SAMPLES && !allow_mixing)
       return lk_node_context(
-          lk_fail(
-              LK_UNSUPPORTED,
-              "it mixes the samples of a batch, so the result would depend on how the batch "
-              "is split. Use one replica and no --accumulate, or accept that with --per-replica"),
-          node);
+          lk_fail(LK_UNSUPPORTED, "it mixes the samples of a batch, " DEPENDS_ON_SPLIT), node);
     if (out.axis == LK_MIXES_SAMPLES) out = none;
     known[node->outputs[0]] = out;
     if (node->op == &lk_op_random_drop && !out.step) out = as_marked(rewrite.to, node, rows);
@@ -117,4 +118,44 @@ lk_status lk_track_samples(lk_graph **graph, int64_t rows, bool allow_mixing) {
   }
   lk_rewrite_keep_results(&rewrite);
   return lk_rewrite_end(&rewrite, graph);
+}
+
+/* ---- Arithmetic on the row count ---- */
+
+typedef struct constant_walk {
+  const lk_graph *graph;
+  int place, input;
+} constant_walk;
+
+/* The next pointwise node that reads a constant, with the constant's least and largest value. */
+static const lk_node *next_constant(constant_walk *walk, double *bounds) {
+  for (; walk->place < walk->graph->node_count; walk->place++, walk->input = 0) {
+    const lk_node *node = walk->graph->nodes[walk->place];
+    while (node->op->traits & LK_POINTWISE && walk->input < node->input_count) {
+      lk_tensor constant = lk_constant_of(walk->graph, node->inputs[walk->input++]);
+      if (!constant.data) continue;
+      bounds[0] = INFINITY;
+      bounds[1] = -INFINITY;
+      for (size_t i = 0; i < lk_size(&constant); i++) {
+        bounds[0] = fmin(bounds[0], lk_get(&constant, i));
+        bounds[1] = fmax(bounds[1], lk_get(&constant, i));
+      }
+      return node;
+    }
+  }
+  return NULL;
+}
+
+lk_status lk_check_row_arithmetic(const lk_graph *graph, const lk_graph *larger) {
+  constant_walk walks[] = {{.graph = graph}, {.graph = larger}};
+  for (;;) {
+    double bounds[2][2];
+    const lk_node *node = next_constant(&walks[0], bounds[0]);
+    const lk_node *twin = next_constant(&walks[1], bounds[1]);
+    if (!node || !twin) return LK_OK;
+    if (bounds[0][0] != bounds[1][0] || bounds[0][1] != bounds[1][1])
+      return lk_node_context(
+          lk_fail(LK_UNSUPPORTED, "it computes with the size of the batch, " DEPENDS_ON_SPLIT),
+          node);
+  }
 }
