@@ -1,6 +1,6 @@
 /* The ONNX form of each op that the builder offers, as of opset 20. */
 #include "onnx/draft.h"
-#include "onnx/lower.h"
+#include "onnx/own_ops.h"
 
 enum { BUILDER_OPSET = 20, ATTENTION_OPSET = 23, NOT_IN_ONNX = LK_NEWEST_OPSET + 1 };
 
@@ -90,8 +90,18 @@ static void write_slice(const writing *to) {
 static void write_reduce(const writing *to) {
   lk_shape axes = axes_of(to->attrs);
   if (to->attrs->mean) to->proto->op_type = "ReduceMean";
+  if (to->attrs->largest) to->proto->op_type = "ReduceMax";
   if (axes.rank) add_list_input(to, axes.rank, axes.dims);
   add_integer(to, "keepdims", to->attrs->keep_dim);
+}
+
+static void write_squeeze(const writing *to) {
+  lk_shape axes = axes_of(to->attrs);
+  if (axes.rank) add_list_input(to, axes.rank, axes.dims);
+}
+
+static void write_fmod(const writing *to) {
+  add_integer(to, "fmod", 1);
 }
 
 static void write_window(const writing *to) {
@@ -100,6 +110,11 @@ static void write_window(const writing *to) {
                (int64_t[]){LK_MAX(window->stride[0], 1), LK_MAX(window->stride[1], 1)});
   add_integers(to, "dilations", 2,
                (int64_t[]){LK_MAX(window->dilation[0], 1), LK_MAX(window->dilation[1], 1)});
+  if (window->same_padding) {
+    lk_onnx_add_attribute(to->draft, to->proto, "auto_pad",
+                          (Pb__Attribute){.type = LK_ATTRIBUTE_TEXT, .text = "SAME_UPPER"});
+    return;
+  }
   add_integers(to, "pads", 4,
                (int64_t[]){window->pad_before[0], window->pad_before[1], window->pad_after[0],
                            window->pad_after[1]});
@@ -157,6 +172,8 @@ static form form_of(const lk_op_def *op) {
       {&lk_op_dropout, "Dropout", write_dropout},
       {&lk_op_reshape, "Reshape", write_reshape},
       {&lk_op_expand, "Expand", write_expand},
+      {&lk_op_squeeze, "Squeeze", write_squeeze},
+      {&lk_op_fmod, "Mod", write_fmod},
       {&lk_op_transpose, "Transpose", write_transpose},
       {&lk_op_slice, "Slice", write_slice},
       {&lk_op_concat, "Concat", write_axis},
@@ -215,15 +232,25 @@ static void name_operands(lk_onnx_draft *draft, const lk_node *node, int output_
                    draft->names[node->outputs[i]]);
 }
 
+/* Whether the node is of a kind that its op's ONNX form does not cover. */
+static bool exceeds_form(const lk_graph *graph, const lk_node *node) {
+  if (node->op == &lk_op_mod) return lk_is_float(lk_dtype_of(graph, node->outputs[0]));
+  return node->attrs.batched || node->attrs.uncentred || node->attrs.window.adaptive;
+}
+
 static lk_status write_builder_node(lk_onnx_draft *draft, const lk_node *node, Pb__Node *proto) {
   form own = form_of(node->op);
-  if (!own.op) return lk_node_context(lk_fail(LK_UNSUPPORTED, "it has no ONNX form"), node);
+  bool is_own = !own.op || exceeds_form(draft->graph, node);
+  if (is_own && !lk_find_own_op(node->op->name))
+    return lk_node_context(lk_fail(LK_UNSUPPORTED, "it has no ONNX form"), node);
+  if (is_own) own = (form){node->op, node->op->name, NULL, NOT_IN_ONNX};
   proto->op_type = (char *)own.type;
   if (draft->opset < LK_MAX(own.opset, BUILDER_OPSET)) proto->domain = LK_ONNX_DOMAIN;
   /* ONNX Runtime wants distinct names, and a scope covers many nodes. */
   proto->name = lk_arena_format(&draft->arena, "%s/%d", node->name ? node->name : "", node->place);
   LK_ALLOCATED(proto->name);
-  name_operands(draft, node, 1, proto);
+  name_operands(draft, node, is_own ? node->output_count : 1, proto);
+  if (is_own) lk_write_own_attributes(draft, &node->attrs, proto);
   if (own.write) own.write(&(writing){draft, &node->attrs, proto});
   return LK_OK;
 }

@@ -1,4 +1,4 @@
-#include "onnx/lower.h"
+#include "onnx/own_ops.h"
 
 #include <inttypes.h>
 #include <limits.h>
@@ -8,6 +8,7 @@ const lk_onnx_op *lk_find_onnx_op(const Pb__Node *node) {
                                              lk_onnx_layer_ops};
   if (!lk_is_standard_domain(node->domain) && strcmp(node->domain, LK_ONNX_DOMAIN) != 0)
     return NULL;
+  if (!lk_is_standard_domain(node->domain) && lk_find_own_op(node->op_type)) return &lk_onnx_own_op;
   for (size_t i = 0; i < LK_COUNT(tables); i++)
     for (const lk_onnx_op *op = tables[i]; op->type; op++)
       if (strcmp(op->type, node->op_type) == 0) return op;

@@ -26,14 +26,9 @@ static lk_status lower_reciprocal(const lk_onnx_call *call) {
 }
 
 static lk_status lower_mod(const lk_onnx_call *call) {
-  lk_graph *g = call->g;
-  lk_value a = call->inputs[0];
-  lk_value b = lk_onnx_input(call, 1);
-  if (lk_is_float(lk_dtype_of(g, a)))
-    return lk_fail(LK_UNSUPPORTED, "it is supported on integers only");
   bool truncates = lk_integer_attribute(call->proto, "fmod", 0);
-  return lk_onnx_give(call,
-                      truncates ? lk_sub(g, a, lk_mul(g, lk_div(g, a, b), b)) : lk_mod(g, a, b));
+  return lk_onnx_give(
+      call, (truncates ? lk_fmod : lk_mod)(call->g, call->inputs[0], lk_onnx_input(call, 1)));
 }
 
 /* The result has the base's type, and our op takes floats only. */
@@ -73,7 +68,8 @@ static lk_status lower_cast(const lk_onnx_call *call) {
 
 static lk_status lower_reduce(const lk_onnx_call *call) {
   lk_attrs attrs = {.keep_dim = lk_integer_attribute(call->proto, "keepdims", 1),
-                    .mean = strcmp(call->op->type, "ReduceMean") == 0};
+                    .mean = strcmp(call->op->type, "ReduceMean") == 0,
+                    .largest = strcmp(call->op->type, "ReduceMax") == 0};
   LK_TRY(lk_onnx_axes(call, 1, "axes", lk_rank_of(call->g, call->inputs[0]), &attrs.axis_count,
                       attrs.axes));
   if (attrs.axis_count == 0 && lk_integer_attribute(call->proto, "noop_with_empty_axes", 0))
@@ -109,6 +105,19 @@ const lk_onnx_op lk_onnx_math_ops[] = {
     {"Tanh", lower_same, &lk_op_tanh},
     {"Sigmoid", lower_same, &lk_op_sigmoid},
     {"Relu", lower_same, &lk_op_relu},
+    {"Abs", lower_same, &lk_op_abs},
+    {"Floor", lower_same, &lk_op_floor},
+    {"Round", lower_same, &lk_op_round},
+    {"Sin", lower_same, &lk_op_sin},
+    {"Cos", lower_same, &lk_op_cos},
+    {"Asin", lower_same, &lk_op_asin},
+    {"Acos", lower_same, &lk_op_acos},
+    {"Atan", lower_same, &lk_op_atan},
+    {"Max", lower_same, &lk_op_maximum},
+    {"Min", lower_same, &lk_op_minimum},
+    {"BitwiseAnd", lower_same, &lk_op_bit_and},
+    {"BitwiseOr", lower_same, &lk_op_bit_or},
+    {"BitwiseXor", lower_same, &lk_op_bit_xor},
     {"MatMul", lower_same, &lk_op_matmul},
     {"BinaryCrossEntropy", lower_same, &lk_op_binary_cross_entropy},
     {"Mod", lower_mod, &lk_op_mod},
@@ -122,6 +131,7 @@ const lk_onnx_op lk_onnx_math_ops[] = {
     {"CastLike", lower_cast},
     {"ReduceMean", lower_reduce},
     {"ReduceSum", lower_reduce},
+    {"ReduceMax", lower_reduce},
     {"Gemm", lower_gemm},
     {0},
 };

@@ -87,14 +87,7 @@ static lk_status lower_squeeze(const lk_onnx_call *call) {
   lk_shape from = lk_shape_of(call->g, call->inputs[0]);
   lk_attrs listed = {0};
   LK_TRY(lk_onnx_axes(call, 1, "axes", from.rank, &listed.axis_count, listed.axes));
-  lk_shape to = {0};
-  for (int axis = 0; axis < from.rank; axis++) {
-    bool is_named = lk_reduced_axes(&listed, from.rank) & LK_BIT(axis);
-    LK_REQUIRE(!is_named || !listed.axis_count || from.dims[axis] == 1, "axis %d of %s is not 1",
-               axis, LK_SHOW(from));
-    if (!is_named || from.dims[axis] != 1) to.dims[to.rank++] = from.dims[axis];
-  }
-  return lk_onnx_give(call, lk_reshape(call->g, call->inputs[0], to));
+  return lk_onnx_give(call, lk_squeeze(call->g, call->inputs[0], listed.axis_count, listed.axes));
 }
 
 static lk_status lower_unsqueeze(const lk_onnx_call *call) {

@@ -1,16 +1,5 @@
-/* The op table, and the checks that op definitions share. */
+/* The checks that op definitions share. */
 #include "ops/ops.h"
-
-#include <string.h>
-
-const lk_op_def *lk_find_op(const char *name) {
-#define ADDRESS(op) &lk_op_##op,
-  static const lk_op_def *const ops[] = {LK_OPS(ADDRESS)};
-#undef ADDRESS
-  for (size_t i = 0; i < LK_COUNT(ops); i++)
-    if (strcmp(ops[i]->name, name) == 0) return ops[i];
-  return NULL;
-}
 
 lk_status lk_require_float(const lk_type *type, const char *what) {
   LK_REQUIRE(lk_is_float(type->dtype), "%s must hold floats, not %s", what,
@@ -66,4 +55,23 @@ void lk_finish_element(const lk_node *node, const lk_tensor *in, const lk_tensor
   if (op->addend_input && node->inputs[op->addend_input])
     sum += lk_get(&in[op->addend_input], index);
   lk_set(out, index, sum);
+}
+
+lk_status lk_resolve_axes(lk_attrs *attrs, int rank) {
+  unsigned seen = 0;
+  for (int *axis = attrs->axes; axis < attrs->axes + attrs->axis_count; axis++) {
+    LK_TRY(lk_resolve_axis(*axis, rank, axis));
+    LK_REQUIRE(!(seen & LK_BIT(*axis)), "axis %d is given twice", *axis);
+    seen |= LK_BIT(*axis);
+  }
+  return LK_OK;
+}
+
+lk_value lk_emit_on_axes(lk_graph *g, const lk_op_def *op, lk_attrs attrs, lk_value x, int count,
+                         const int *axes) {
+  if (count < 0 || count > LK_MAX_RANK)
+    return lk_graph_fail(g, lk_fail(LK_INVALID, "%s: %d axes are too many", op->name, count));
+  for (attrs.axis_count = 0; attrs.axis_count < count; attrs.axis_count++)
+    attrs.axes[attrs.axis_count] = axes[attrs.axis_count];
+  return lk_emit(g, op, &attrs, LK_INPUTS(x));
 }

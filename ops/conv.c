@@ -18,7 +18,8 @@ static lk_status convolve_types(lk_attrs *attrs, const lk_type *x, const lk_type
   LK_REQUIRE(lk_dims_agree(x->shape.dims[1], dims[1] * attrs->groups),
              "the input %s must have as many channels as the filter %s takes, in %d group(s)",
              LK_SHOW(x->shape), LK_SHOW(filter->shape), attrs->groups);
-  LK_REQUIRE(!attrs->window.ceil_mode, "ceil_mode is for pooling only");
+  LK_REQUIRE(!attrs->window.ceil_mode && !attrs->window.adaptive,
+             "ceil_mode and adaptive are for pooling only");
   attrs->window.size[0] = dims[2];
   attrs->window.size[1] = dims[3];
   out->dtype = x->dtype;
@@ -146,12 +147,22 @@ static lk_status filter_grad_reference(const lk_node *node, const lk_tensor *in,
   return convolve(node, in, (const lk_tensor *[]){&in[1], out, &in[0]}, FILTER);
 }
 
+/* As a layer of its own, it is a transposed convolution. */
+static void transposed_conv_grad(lk_graph *g, const lk_node *node, lk_value dy, lk_value *dx) {
+  lk_attrs attrs = node->attrs;
+  attrs.shape = lk_shape_of(g, node->inputs[1]);
+  dx[1] = lk_emit(g, &lk_op_conv_filter_grad, &attrs, LK_INPUTS(node->inputs[0], dy));
+  dx[0] = lk_emit(g, &lk_op_conv, &node->attrs, LK_INPUTS(dy, node->inputs[1]));
+  dx[2] = dy;
+}
+
 const lk_op_def lk_op_conv_input_grad = {
     .name = "conv_input_grad",
     .input_count = 3,
     .output_count = 1,
     .optional_inputs = LK_BIT(2),
     .infer = gradient_infer,
+    .grad = transposed_conv_grad,
     .reference = input_grad_reference,
     .input_layouts = {LK_CHANNELS_LAST},
     .output_layout = LK_CHANNELS_LAST,

@@ -57,6 +57,45 @@ const lk_op_def lk_op_all_reduce = {
     .reference = all_reduce_reference,
 };
 
+/* ---- replica_reduce(x): by the lk_reduction in attrs.index. The parallelize pass builds it from
+ * all_reduce. ---- */
+
+static lk_status replica_reduce_infer(lk_node *node, const lk_type *in, lk_type *out) {
+  LK_REQUIRE(node->attrs.index >= LK_SUM && node->attrs.index <= LK_MINIMUM,
+             "%d is not a reduction", node->attrs.index);
+  *out = in[0];
+  return lk_require_float(in, "the input");
+}
+
+static void replica_reduce_grad(lk_graph *g, const lk_node *node, lk_value dy, lk_value *dx) {
+  if (node->attrs.index == LK_SUM) dx[0] = lk_all_reduce(g, dy, LK_SUM);
+}
+
+static void alone(lk_graph *g, const lk_node *node, lk_value *out) {
+  out[0] = node->inputs[0];
+}
+
+static int replica_sample_axis(const lk_graph *g, const lk_node *node, int input, int axis) {
+  return LK_SUMS_ALL_REPLICAS;
+}
+
+const lk_op_def lk_op_replica_reduce = {
+    .name = "replica_reduce",
+    .input_count = 1,
+    .output_count = 1,
+    .infer = replica_reduce_infer,
+    .grad = replica_reduce_grad,
+    .expand = alone,
+    .sample_axis = replica_sample_axis,
+    .traits = LK_COLLECTIVE,
+    .full_inputs = ~0U,
+    .full_outputs = ~0U,
+};
+
+lk_value lk_all_reduce(lk_graph *g, lk_value x, lk_reduction reduction) {
+  return lk_emit(g, &lk_op_replica_reduce, &(lk_attrs){.index = (int)reduction}, LK_INPUTS(x));
+}
+
 /* ---- The collectives on buckets ---- */
 
 static lk_status bucket_infer(lk_node *node, const lk_type *in, lk_type *out) {

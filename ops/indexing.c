@@ -94,20 +94,33 @@ static lk_status unslice_reference(const lk_node *node, const lk_tensor *in, con
   return LK_OK;
 }
 
+static void unslice_grad(lk_graph *g, const lk_node *node, lk_value dy, lk_value *dx) {
+  dx[0] = lk_slice(g, dy, node->attrs.axis, node->attrs.start, node->attrs.end, node->attrs.step);
+  dx[1] = dy;
+}
+
+static int unslice_sample_axis(const lk_graph *g, const lk_node *node, int input, int axis) {
+  return lk_op_slice.sample_axis(g, node, input, axis);
+}
+
 const lk_op_def lk_op_unslice = {
     .name = "unslice",
     .input_count = 2,
     .output_count = 1,
     .optional_inputs = LK_BIT(1),
     .infer = unslice_infer,
+    .grad = unslice_grad,
     .reference = unslice_reference,
+    .sample_axis = unslice_sample_axis,
     .input_layouts = {LK_ANY_STRIDES},
     .output_layout = LK_ANY_STRIDES,
     .addend_input = 1,
     .in_place_inputs = LK_BIT(1),
 };
 
-/* ---- gather(x, indices) ---- */
+/* ---- gather(x, indices) ----
+ * With attrs.batched, the indices start with x's axes before attrs.axis, and each index of those
+ * has its own. */
 
 lk_status lk_resolve_index(int64_t index, int64_t dim, size_t *out) {
   LK_REQUIRE(index >= -dim && index < dim, "index %" PRId64 " is outside an axis of %" PRId64,
@@ -122,12 +135,17 @@ static lk_status gather_infer(lk_node *node, const lk_type *in, lk_type *out) {
   LK_TRY(lk_resolve_axis(node->attrs.axis, table->rank, &node->attrs.axis));
   LK_REQUIRE(in[1].dtype == LK_I64 || in[1].dtype == LK_I32,
              "the indices must be int32 or int64, not %s", lk_dtype_name(in[1].dtype));
-  LK_REQUIRE(table->rank + indices->rank - 1 <= LK_MAX_RANK, "the result has more than %d axes",
-             LK_MAX_RANK);
+  int shared = node->attrs.batched ? node->attrs.axis : 0;
+  for (int axis = 0; axis < shared; axis++)
+    LK_REQUIRE(axis < indices->rank && lk_dims_agree(indices->dims[axis], table->dims[axis]),
+               "the indices %s must start with the first %d dims of %s", LK_SHOW(*indices), shared,
+               LK_SHOW(*table));
+  LK_REQUIRE(table->rank + indices->rank - shared - 1 <= LK_MAX_RANK,
+             "the result has more than %d axes", LK_MAX_RANK);
   *out = (lk_type){.dtype = in[0].dtype};
   for (int axis = 0; axis < table->rank; axis++) {
     if (axis != node->attrs.axis) out->shape.dims[out->shape.rank++] = table->dims[axis];
-    for (int i = 0; axis == node->attrs.axis && i < indices->rank; i++)
+    for (int i = shared; axis == node->attrs.axis && i < indices->rank; i++)
       out->shape.dims[out->shape.rank++] = indices->dims[i];
   }
   return LK_OK;
@@ -135,7 +153,8 @@ static lk_status gather_infer(lk_node *node, const lk_type *in, lk_type *out) {
 
 lk_status lk_locate_row(const lk_lookup *lookup, const void *indices, size_t row, size_t *out) {
   size_t position = 0;
-  int64_t index = lk_load_integer(indices, lookup->index_dtype, row % lookup->index_count);
+  int64_t index = lk_load_integer(indices, lookup->index_dtype,
+                                  lookup->is_batched ? row : row % lookup->index_count);
   LK_TRY(lk_resolve_index(index, (int64_t)lookup->dim, &position));
   *out = (row / lookup->index_count * lookup->dim + position) * lookup->width;
   return LK_OK;
@@ -143,12 +162,14 @@ lk_status lk_locate_row(const lk_lookup *lookup, const void *indices, size_t row
 
 lk_lookup lk_lookup_of(const lk_node *node, const lk_shape *table, const lk_type *indices) {
   int axis = node->attrs.axis;
-  size_t index_count = lk_elements(&indices->shape);
+  size_t index_count =
+      lk_span(&indices->shape, node->attrs.batched ? axis : 0, indices->shape.rank);
   return (lk_lookup){.rows = lk_span(table, 0, axis) * index_count,
                      .width = lk_span(table, axis + 1, table->rank),
                      .dim = (size_t)table->dims[axis],
                      .index_count = index_count,
-                     .index_dtype = indices->dtype};
+                     .index_dtype = indices->dtype,
+                     .is_batched = node->attrs.batched};
 }
 
 static lk_status gather_reference(const lk_node *node, const lk_tensor *in, const lk_tensor *out) {
@@ -164,13 +185,16 @@ static lk_status gather_reference(const lk_node *node, const lk_tensor *in, cons
 }
 
 static int gather_sample_axis(const lk_graph *g, const lk_node *node, int input, int axis) {
-  if (input == 1) return node->attrs.axis + axis;
+  int shared = node->attrs.batched ? node->attrs.axis : 0;
+  if (input == 1) return node->attrs.axis - shared + axis;
   if (axis == node->attrs.axis) return LK_MIXES_SAMPLES;
-  return axis < node->attrs.axis ? axis : axis + lk_rank_of(g, node->inputs[1]) - 1;
+  return axis < node->attrs.axis ? axis : axis + lk_rank_of(g, node->inputs[1]) - shared - 1;
 }
 
 static void gather_grad(lk_graph *g, const lk_node *node, lk_value dy, lk_value *dx) {
-  lk_attrs attrs = {.axis = node->attrs.axis, .shape = lk_shape_of(g, node->inputs[0])};
+  lk_attrs attrs = {.axis = node->attrs.axis,
+                    .batched = node->attrs.batched,
+                    .shape = lk_shape_of(g, node->inputs[0])};
   dx[0] = lk_emit(g, &lk_op_scatter_add, &attrs, LK_INPUTS(dy, node->inputs[1]));
 }
 
@@ -187,6 +211,10 @@ const lk_op_def lk_op_gather = {
 
 lk_value lk_gather(lk_graph *g, lk_value x, lk_value indices, int axis) {
   return lk_emit(g, &lk_op_gather, &(lk_attrs){.axis = axis}, LK_INPUTS(x, indices));
+}
+
+lk_value lk_take_along_last(lk_graph *g, lk_value x, lk_value indices) {
+  return lk_emit(g, &lk_op_gather, &(lk_attrs){.axis = -1, .batched = true}, LK_INPUTS(x, indices));
 }
 
 /* ---- scatter_add(x, indices, addend): zeros of attrs.shape, plus x where a gather would read ----
@@ -214,13 +242,26 @@ static lk_status scatter_add_reference(const lk_node *node, const lk_tensor *in,
   return LK_OK;
 }
 
+static void scatter_add_grad(lk_graph *g, const lk_node *node, lk_value dy, lk_value *dx) {
+  dx[0] = lk_emit(g, &lk_op_gather, &node->attrs, LK_INPUTS(dy, node->inputs[1]));
+  dx[2] = dy;
+}
+
+/* The samples stay where they are, if that is before the axis that is indexed. */
+static int scatter_add_sample_axis(const lk_graph *g, const lk_node *node, int input, int axis) {
+  if (input == 2) return axis == node->attrs.axis ? LK_MIXES_SAMPLES : axis;
+  return axis < node->attrs.axis && (input == 0 || node->attrs.batched) ? axis : LK_MIXES_SAMPLES;
+}
+
 const lk_op_def lk_op_scatter_add = {
     .name = "scatter_add",
     .input_count = 3,
     .output_count = 1,
     .optional_inputs = LK_BIT(2),
     .infer = scatter_add_infer,
+    .grad = scatter_add_grad,
     .reference = scatter_add_reference,
+    .sample_axis = scatter_add_sample_axis,
     .addend_input = 2,
     .in_place_inputs = LK_BIT(2),
 };

@@ -11,10 +11,14 @@
   /* pointwise.c */ \
   X(add) X(sub) X(mul) X(div) X(mod) X(pow) X(equal) X(less) X(where) X(cast) X(copy) X(neg) \
   X(sqrt) X(exp) X(log) X(erf) X(tanh) X(sigmoid) X(relu) X(gelu) X(gelu_tanh) \
+  X(abs) X(floor) X(round) X(sin) X(cos) X(asin) X(acos) X(atan) X(log1p) X(maximum) X(minimum) \
+  X(floor_divide) X(fmod) X(bit_and) X(bit_or) X(bit_xor) \
   X(binary_cross_entropy) X(relu_grad) X(gelu_grad) X(gelu_tanh_grad) X(chain) \
   /* views.c, indexing.c, reduce.c */ \
-  X(reshape) X(transpose) X(slice) X(expand) \
-  X(concat) X(unslice) X(gather) X(scatter_add) X(reduce) X(sum) \
+  X(reshape) X(transpose) X(slice) X(expand) X(squeeze) \
+  X(concat) X(unslice) X(gather) X(scatter_add) X(reduce) X(sum) X(max) \
+  /* ranking.c, similarity.c */ \
+  X(top_k) X(cosine_similarity) \
   /* matmul.c, conv.c, pool.c */ \
   X(matmul) X(gemm) X(conv) X(conv_input_grad) X(conv_filter_grad) \
   X(max_pool) X(max_pool_grad) X(average_pool) X(average_pool_grad) \
@@ -26,15 +30,12 @@
   X(dropout) X(random_drop) X(cross_entropy) X(cross_entropy_grad) X(is_top_class) \
   /* optimizers.c, exchange.c */ \
   X(sum_squares) X(update) \
-  X(state) X(store) X(all_reduce) X(reduce_scatter) X(all_gather) X(barrier)
+  X(replica_reduce) X(state) X(store) X(all_reduce) X(reduce_scatter) X(all_gather) X(barrier)
 // clang-format on
 
 #define LK_DECLARE_OP(name) extern const lk_op_def lk_op_##name;
 LK_OPS(LK_DECLARE_OP)
 #undef LK_DECLARE_OP
-
-/* The op with this name, or NULL. */
-const lk_op_def *lk_find_op(const char *name);
 
 /* ---- For the ops' own checks ---- */
 
@@ -42,6 +43,13 @@ lk_status lk_require_float(const lk_type *type, const char *what);
 lk_status lk_require_rank(const lk_type *type, int rank, const char *what);
 /* Passes an optional input that is absent. Dims that are unknown agree with any. */
 lk_status lk_require_type(const lk_type *type, lk_dtype dtype, lk_shape shape, const char *what);
+
+/* Makes attrs->axes non-negative, and refuses one outside the rank or given twice. */
+lk_status lk_resolve_axes(lk_attrs *attrs, int rank);
+
+/* Emits `op` with the axes in its attributes. */
+lk_value lk_emit_on_axes(lk_graph *g, const lk_op_def *op, lk_attrs attrs, lk_value x, int count,
+                         const int *axes);
 
 /* `sample_axis` for ops that broadcast, and for those that treat each last-axis row by itself. */
 int lk_aligned_sample_axis(const lk_graph *g, const lk_node *node, int input, int axis);

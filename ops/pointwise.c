@@ -1,6 +1,6 @@
 /* Ops that compute each element from the same element of their broadcast operands. */
 #include "ops/chain.h"
-#include "ops/ops.h"
+#include "ops/pointwise_gradients.h"
 #include "ops/shared/scalar_formulas.h"
 
 /* ---- Checks ---- */
@@ -160,103 +160,6 @@ static lk_status pointwise_reference(const lk_node *node, const lk_tensor *in,
   return LK_OK;
 }
 
-/* ---- Gradients. ---- */
-
-#define GRADIENT(name)                                                                             \
-  static void name##_grad(lk_graph *g, const lk_node *node, lk_value dy, lk_value *dx)
-
-GRADIENT(add) {
-  dx[0] = dy;
-  dx[1] = dy;
-}
-
-GRADIENT(sub) {
-  dx[0] = dy;
-  dx[1] = lk_neg(g, dy);
-}
-
-GRADIENT(mul) {
-  dx[0] = lk_mul(g, dy, node->inputs[1]);
-  dx[1] = lk_mul(g, dy, node->inputs[0]);
-}
-
-GRADIENT(div) {
-  dx[0] = lk_div(g, dy, node->inputs[1]);
-  dx[1] = lk_neg(g, lk_mul(g, dx[0], node->outputs[0]));
-}
-
-/* 0^0 has no slope in its base, and 0^b none in its exponent. */
-GRADIENT(pow) {
-  lk_value base = node->inputs[0];
-  lk_value exponent = node->inputs[1];
-  lk_value zero = lk_number(g, base, 0);
-  lk_value one = lk_number(g, base, 1);
-  lk_value lowered = lk_sub(g, exponent, one);
-  lowered = lk_where(g, lk_equal(g, exponent, zero), zero, lowered);
-  dx[0] = lk_mul(g, dy, lk_mul(g, exponent, lk_pow(g, base, lowered)));
-  lk_value logarithm = lk_log(g, lk_where(g, lk_equal(g, base, zero), one, base));
-  dx[1] = lk_mul(g, dy, lk_mul(g, node->outputs[0], logarithm));
-}
-
-GRADIENT(where) {
-  lk_value zero = lk_number(g, dy, 0);
-  dx[1] = lk_where(g, node->inputs[0], dy, zero);
-  dx[2] = lk_where(g, node->inputs[0], zero, dy);
-}
-
-GRADIENT(cast) {
-  dx[0] = lk_cast(g, dy, lk_dtype_of(g, node->inputs[0]));
-}
-
-GRADIENT(neg) {
-  dx[0] = lk_neg(g, dy);
-}
-
-GRADIENT(sqrt) {
-  dx[0] = lk_div(g, lk_scale(g, dy, 0.5), node->outputs[0]);
-}
-
-GRADIENT(exp) {
-  dx[0] = lk_mul(g, dy, node->outputs[0]);
-}
-
-GRADIENT(log) {
-  dx[0] = lk_div(g, dy, node->inputs[0]);
-}
-
-GRADIENT(erf) {
-  lk_value bell = lk_exp(g, lk_neg(g, lk_mul(g, node->inputs[0], node->inputs[0])));
-  dx[0] = lk_mul(g, dy, lk_scale(g, bell, M_2_SQRTPI));
-}
-
-GRADIENT(tanh) {
-  lk_value square = lk_mul(g, node->outputs[0], node->outputs[0]);
-  dx[0] = lk_mul(g, dy, lk_sub(g, lk_number(g, dy, 1), square));
-}
-
-GRADIENT(sigmoid) {
-  lk_value rest = lk_sub(g, lk_number(g, dy, 1), node->outputs[0]);
-  dx[0] = lk_mul(g, dy, lk_mul(g, node->outputs[0], rest));
-}
-
-/* Reads the output, so that the input need not be kept. */
-GRADIENT(relu) {
-  dx[0] = lk_emit(g, &lk_op_relu_grad, NULL, LK_INPUTS(node->outputs[0], dy));
-}
-
-GRADIENT(gelu) {
-  dx[0] = lk_emit(g, &lk_op_gelu_grad, NULL, LK_INPUTS(node->inputs[0], dy));
-}
-
-GRADIENT(gelu_tanh) {
-  dx[0] = lk_emit(g, &lk_op_gelu_tanh_grad, NULL, LK_INPUTS(node->inputs[0], dy));
-}
-
-GRADIENT(binary_cross_entropy) {
-  dx[0] = lk_mul(g, dy, lk_sub(g, lk_sigmoid(g, node->inputs[0]), node->inputs[1]));
-  dx[1] = lk_neg(g, lk_mul(g, dy, node->inputs[0]));
-}
-
 /* ---- Definitions and builders ---- */
 
 #define POINTWISE(op, arity, formula_name, check, gradient)                                        \
@@ -285,27 +188,43 @@ GRADIENT(binary_cross_entropy) {
     return lk_emit(g, &lk_op_##op, NULL, LK_INPUTS(a, b));                                         \
   }
 
-BINARY(add, ADD, number_infer, add_grad)
-BINARY(sub, SUB, number_infer, sub_grad)
-BINARY(mul, MUL, number_infer, mul_grad)
-BINARY(div, DIV, number_infer, div_grad)
-BINARY(mod, INTEGER_MOD, integer_infer, NULL)
-BINARY(pow, POW, float_infer, pow_grad)
+BINARY(add, ADD, number_infer, lk_add_grad)
+BINARY(sub, SUB, number_infer, lk_sub_grad)
+BINARY(mul, MUL, number_infer, lk_mul_grad)
+BINARY(div, DIV, number_infer, lk_div_grad)
+BINARY(mod, MOD, number_infer, lk_remainder_grad)
+BINARY(fmod, FMOD, number_infer, lk_remainder_grad)
+BINARY(floor_divide, FLOOR_DIVIDE, number_infer, lk_flat_grad)
+BINARY(maximum, MAXIMUM, number_infer, lk_extreme_grad)
+BINARY(minimum, MINIMUM, number_infer, lk_extreme_grad)
+BINARY(bit_and, BIT_AND, integer_infer, NULL)
+BINARY(bit_or, BIT_OR, integer_infer, NULL)
+BINARY(bit_xor, BIT_XOR, integer_infer, NULL)
+BINARY(pow, POW, number_infer, lk_pow_grad)
 BINARY(equal, EQUAL, compare_infer, NULL)
 BINARY(less, LESS, compare_infer, NULL)
-BINARY(binary_cross_entropy, BINARY_CROSS_ENTROPY, float_infer, binary_cross_entropy_grad)
-UNARY(neg, NEG, number_infer, neg_grad)
-UNARY(sqrt, SQRT, float_infer, sqrt_grad)
-UNARY(exp, EXP, float_infer, exp_grad)
-UNARY(log, LOG, float_infer, log_grad)
-UNARY(erf, ERF, float_infer, erf_grad)
-UNARY(tanh, TANH, float_infer, tanh_grad)
-UNARY(sigmoid, SIGMOID, float_infer, sigmoid_grad)
-UNARY(relu, RELU, float_infer, relu_grad)
-UNARY(gelu, GELU, float_infer, gelu_grad)
-UNARY(gelu_tanh, GELU_TANH, float_infer, gelu_tanh_grad)
-POINTWISE(where, 3, WHERE, where_infer, where_grad)
-POINTWISE(cast, 1, COPY, typed_infer, cast_grad)
+BINARY(binary_cross_entropy, BINARY_CROSS_ENTROPY, float_infer, lk_binary_cross_entropy_grad)
+UNARY(neg, NEG, number_infer, lk_neg_grad)
+UNARY(sqrt, SQRT, float_infer, lk_sqrt_grad)
+UNARY(exp, EXP, float_infer, lk_exp_grad)
+UNARY(log, LOG, float_infer, lk_log_grad)
+UNARY(erf, ERF, float_infer, lk_erf_grad)
+UNARY(tanh, TANH, float_infer, lk_tanh_grad)
+UNARY(sigmoid, SIGMOID, float_infer, lk_sigmoid_grad)
+UNARY(abs, ABS, number_infer, lk_abs_grad)
+UNARY(floor, FLOOR, float_infer, lk_flat_grad)
+UNARY(round, ROUND, float_infer, lk_flat_grad)
+UNARY(sin, SIN, float_infer, lk_sin_grad)
+UNARY(cos, COS, float_infer, lk_cos_grad)
+UNARY(asin, ASIN, float_infer, lk_asin_grad)
+UNARY(acos, ACOS, float_infer, lk_acos_grad)
+UNARY(atan, ATAN, float_infer, lk_atan_grad)
+UNARY(log1p, LOG1P, float_infer, lk_log1p_grad)
+UNARY(relu, RELU, float_infer, lk_relu_grad)
+UNARY(gelu, GELU, float_infer, lk_gelu_grad)
+UNARY(gelu_tanh, GELU_TANH, float_infer, lk_gelu_tanh_grad)
+POINTWISE(where, 3, WHERE, where_infer, lk_where_grad)
+POINTWISE(cast, 1, COPY, typed_infer, lk_cast_grad)
 POINTWISE(copy, 1, COPY, any_infer, NULL)
 /* (the activation's output for ReLU and its input for GELU, dy) */
 POINTWISE(relu_grad, 2, RELU_GRAD, float_infer, NULL)

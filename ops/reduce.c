@@ -1,5 +1,6 @@
-/* Sums and means over attrs.axes. */
+/* Sums, means and maxima over attrs.axes. */
 #include "ops/ops.h"
+#include "ops/shared/scalar_formulas.h"
 
 #include <stdlib.h>
 
@@ -20,27 +21,47 @@ static lk_shape reduced_shape(const lk_shape *shape, unsigned axes, bool keep_di
 }
 
 static lk_status reduce_infer(lk_node *node, const lk_type *in, lk_type *out) {
-  LK_TRY(lk_require_float(in, "the input"));
-  unsigned seen = 0;
-  for (int i = 0; i < node->attrs.axis_count; i++) {
-    int *axis = &node->attrs.axes[i];
-    LK_TRY(lk_resolve_axis(*axis, in->shape.rank, axis));
-    LK_REQUIRE(!(seen & LK_BIT(*axis)), "axis %d is given twice", *axis);
-    seen |= LK_BIT(*axis);
-  }
-  bool keep_dim = node->attrs.keep_dim || node->op == &lk_op_sum;
+  bool is_max = node->op == &lk_op_max || node->attrs.largest;
+  lk_dtype dtype = in->dtype;
+  LK_REQUIRE(!node->attrs.mean || lk_is_float(dtype),
+             "a mean needs floats: cast the %s input first", lk_dtype_name(dtype));
+  LK_REQUIRE(is_max || dtype != LK_BOOL, "a sum needs numbers: cast the bool input first");
+  LK_TRY(lk_resolve_axes(&node->attrs, in->shape.rank));
+  bool keep_dim = node->attrs.keep_dim || node->op != &lk_op_reduce;
   unsigned axes = lk_reduced_axes(&node->attrs, in->shape.rank);
-  *out = (lk_type){in->dtype, reduced_shape(&in->shape, axes, keep_dim)};
+  for (int axis = 0; is_max && axis < in->shape.rank; axis++)
+    LK_REQUIRE(!(axes & LK_BIT(axis)) || in->shape.dims[axis] != 0,
+               "axis %d of %s is empty, and so has no maximum", axis, LK_SHOW(in->shape));
+  *out = (lk_type){dtype, reduced_shape(&in->shape, axes, keep_dim)};
   return LK_OK;
 }
 
 /* ---- sum: times attrs.scale, keeping the dims. attrs.mean marks a scale of 1 / count. ---- */
 
+/* Where each element of the input goes. */
+static lk_view spread_over(const lk_tensor *in, const lk_tensor *out) {
+  lk_view dense = lk_dense_view(&out->type.shape, NULL);
+  return lk_broadcast_view(&out->type.shape, &dense, &in->type.shape);
+}
+
+/* Integers wrap, and take no scale. */
+static void sum_integers(const lk_tensor *in, const lk_tensor *out) {
+  lk_view spread = spread_over(in, out);
+  for (size_t i = 0; i < lk_size(in); i++) {
+    size_t place = (size_t)lk_view_locate(&in->type.shape, &spread, i);
+    uint64_t sum = (uint64_t)lk_get_integer(out, place) + (uint64_t)lk_get_integer(in, i);
+    lk_store_integer(out->data, out->type.dtype, place, (int64_t)sum);
+  }
+}
+
 static lk_status sum_reference(const lk_node *node, const lk_tensor *in, const lk_tensor *out) {
+  if (!lk_is_float(in->type.dtype)) {
+    sum_integers(in, out);
+    return LK_OK;
+  }
   double *sums = lk_calloc(lk_size(out), sizeof *sums);
   LK_ALLOCATED(sums);
-  lk_view dense = lk_dense_view(&out->type.shape, NULL);
-  lk_view spread = lk_broadcast_view(&out->type.shape, &dense, &in->type.shape);
+  lk_view spread = spread_over(in, out);
   for (size_t i = 0; i < lk_size(in); i++)
     sums[lk_view_locate(&in->type.shape, &spread, i)] += lk_get(in, i);
   for (size_t i = 0; i < lk_size(out); i++)
@@ -71,11 +92,51 @@ const lk_op_def lk_op_sum = {
     .full_outputs = LK_BIT(0),
 };
 
+/* ---- max: keeping the dims. NaN wins, and equal maxima share the gradient. ---- */
+
+static lk_status max_reference(const lk_node *node, const lk_tensor *in, const lk_tensor *out) {
+  lk_view spread = spread_over(in, out);
+  bool is_float = lk_is_float(in->type.dtype);
+  /* The first pass gives each maximum some element to start from. */
+  for (int pass = 0; pass < 2; pass++) {
+    for (size_t i = 0; i < lk_size(in); i++) {
+      size_t place = (size_t)lk_view_locate(&in->type.shape, &spread, i);
+      if (is_float) {
+        lk_set(out, place,
+               pass ? lk_real_maximum(lk_get(out, place), lk_get(in, i)) : lk_get(in, i));
+      } else if (!pass || lk_get_integer(in, i) > lk_get_integer(out, place)) {
+        lk_store_integer(out->data, out->type.dtype, place, lk_get_integer(in, i));
+      }
+    }
+  }
+  return LK_OK;
+}
+
+static void max_grad(lk_graph *g, const lk_node *node, lk_value dy, lk_value *dx) {
+  lk_value x = node->inputs[0];
+  lk_value wins = lk_cast(g, lk_equal(g, x, node->outputs[0]), lk_dtype_of(g, x));
+  lk_value count = lk_sum_axes(g, wins, lk_reduced_axes(&node->attrs, lk_rank_of(g, x)), 1);
+  dx[0] = lk_mul(g, wins, lk_div(g, dy, count));
+}
+
+const lk_op_def lk_op_max = {
+    .name = "max",
+    .input_count = 1,
+    .output_count = 1,
+    .infer = reduce_infer,
+    .grad = max_grad,
+    .reference = max_reference,
+    .sample_axis = sum_sample_axis,
+    .input_layouts = {LK_DENSE},
+    .output_layout = LK_ANY_STRIDES,
+};
+
+/* A sum, or with attrs.largest a maximum. */
 static lk_value emit_sum(lk_graph *g, lk_value x, unsigned axes, lk_attrs attrs) {
   for (int axis = 0; axis < lk_rank_of(g, x); axis++)
     if (axes & LK_BIT(axis)) attrs.axes[attrs.axis_count++] = axis;
   if (attrs.axis_count == 0) return lk_scale(g, x, attrs.scale);
-  return lk_emit(g, &lk_op_sum, &attrs, LK_INPUTS(x));
+  return lk_emit(g, attrs.largest ? &lk_op_max : &lk_op_sum, &attrs, LK_INPUTS(x));
 }
 
 lk_value lk_sum_axes(lk_graph *g, lk_value x, unsigned axes, double scale) {
@@ -90,7 +151,7 @@ lk_value lk_sum_to(lk_graph *g, lk_value x, lk_shape shape) {
   return lk_reshape(g, lk_sum_axes(g, x, axes, 1), shape);
 }
 
-/* ---- reduce: with attrs.mean and attrs.keep_dim ---- */
+/* ---- reduce: with attrs.mean or attrs.largest, and attrs.keep_dim ---- */
 
 static void reduce_expand(lk_graph *g, const lk_node *node, lk_value *out) {
   lk_shape shape = lk_shape_of(g, node->inputs[0]);
@@ -98,9 +159,12 @@ static void reduce_expand(lk_graph *g, const lk_node *node, lk_value *out) {
   double count = 1;
   for (int axis = 0; node->attrs.mean && axis < shape.rank; axis++)
     if (axes & LK_BIT(axis)) count *= (double)shape.dims[axis];
-  lk_value sum =
-      emit_sum(g, node->inputs[0], axes, (lk_attrs){.scale = 1 / count, .mean = node->attrs.mean});
-  out[0] = lk_reshape(g, sum, reduced_shape(&shape, axes, node->attrs.keep_dim));
+  lk_value x = node->inputs[0];
+  lk_dtype dtype = lk_dtype_of(g, x);
+  if (lk_is_half(dtype)) x = lk_cast(g, x, LK_F32);
+  lk_attrs attrs = {.scale = 1 / count, .mean = node->attrs.mean, .largest = node->attrs.largest};
+  lk_value reduced = lk_cast(g, emit_sum(g, x, axes, attrs), dtype);
+  out[0] = lk_reshape(g, reduced, reduced_shape(&shape, axes, node->attrs.keep_dim));
 }
 
 const lk_op_def lk_op_reduce = {
@@ -112,18 +176,16 @@ const lk_op_def lk_op_reduce = {
     .expand = reduce_expand,
 };
 
-static lk_value emit_reduce(lk_graph *g, lk_value x, int count, const int *axes, lk_attrs attrs) {
-  if (count < 0 || count > LK_MAX_RANK)
-    return lk_graph_fail(g, lk_fail(LK_INVALID, "reduce: %d axes are too many", count));
-  for (; attrs.axis_count < count; attrs.axis_count++)
-    attrs.axes[attrs.axis_count] = axes[attrs.axis_count];
-  return lk_emit(g, &lk_op_reduce, &attrs, LK_INPUTS(x));
-}
-
 lk_value lk_reduce_sum(lk_graph *g, lk_value x, int count, const int *axes, bool keep_dim) {
-  return emit_reduce(g, x, count, axes, (lk_attrs){.keep_dim = keep_dim});
+  return lk_emit_on_axes(g, &lk_op_reduce, (lk_attrs){.keep_dim = keep_dim}, x, count, axes);
 }
 
 lk_value lk_reduce_mean(lk_graph *g, lk_value x, int count, const int *axes, bool keep_dim) {
-  return emit_reduce(g, x, count, axes, (lk_attrs){.keep_dim = keep_dim, .mean = true});
+  return lk_emit_on_axes(g, &lk_op_reduce, (lk_attrs){.keep_dim = keep_dim, .mean = true}, x, count,
+                         axes);
+}
+
+lk_value lk_reduce_max(lk_graph *g, lk_value x, int count, const int *axes, bool keep_dim) {
+  return lk_emit_on_axes(g, &lk_op_reduce, (lk_attrs){.keep_dim = keep_dim, .largest = true}, x,
+                         count, axes);
 }

@@ -33,6 +33,7 @@ lk_status lk_check_label(int64_t label, size_t classes);
 typedef struct lk_lookup {
   size_t rows, width, dim, index_count;
   lk_dtype index_dtype;
+  bool is_batched; /* Each table has `index_count` indices of its own. */
 } lk_lookup;
 lk_lookup lk_lookup_of(const lk_node *node, const lk_shape *table, const lk_type *indices);
 /* Where in the table row `row` starts. Refuses an index out of range. */

@@ -105,14 +105,9 @@ static lk_status transpose_infer(lk_node *node, const lk_type *in, lk_type *out)
   LK_REQUIRE(node->attrs.axis_count == rank, "%d axes are given for %s", node->attrs.axis_count,
              LK_SHOW(in->shape));
   *out = *in;
-  unsigned seen = 0;
-  for (int i = 0; i < rank; i++) {
-    int *axis = &node->attrs.axes[i];
-    LK_TRY(lk_resolve_axis(*axis, rank, axis));
-    LK_REQUIRE(!(seen & LK_BIT(*axis)), "axis %d is given twice", *axis);
-    seen |= LK_BIT(*axis);
-    out->shape.dims[i] = in->shape.dims[*axis];
-  }
+  LK_TRY(lk_resolve_axes(&node->attrs, rank));
+  for (int i = 0; i < rank; i++)
+    out->shape.dims[i] = in->shape.dims[node->attrs.axes[i]];
   return LK_OK;
 }
 
@@ -150,12 +145,7 @@ const lk_op_def lk_op_transpose = {
 };
 
 lk_value lk_transpose(lk_graph *g, lk_value x, int rank, const int *order) {
-  if (rank < 0 || rank > LK_MAX_RANK)
-    return lk_graph_fail(g, lk_fail(LK_INVALID, "transpose: %d axes are too many", rank));
-  lk_attrs attrs = {.axis_count = rank};
-  for (int i = 0; i < rank; i++)
-    attrs.axes[i] = order[i];
-  return lk_emit(g, &lk_op_transpose, &attrs, LK_INPUTS(x));
+  return lk_emit_on_axes(g, &lk_op_transpose, (lk_attrs){0}, x, rank, order);
 }
 
 lk_value lk_move_axis(lk_graph *g, lk_value x, int from, int to) {
@@ -268,4 +258,55 @@ const lk_op_def lk_op_expand = {
 lk_value lk_expand(lk_graph *g, lk_value x, lk_shape shape) {
   if (has_shape(g, x, &shape)) return x;
   return lk_emit(g, &lk_op_expand, &(lk_attrs){.shape = shape}, LK_INPUTS(x));
+}
+
+/* ---- squeeze: removes attrs.axes, or with none every dim of 1 ---- */
+
+static lk_status squeeze_infer(lk_node *node, const lk_type *in, lk_type *out) {
+  LK_TRY(lk_resolve_axes(&node->attrs, in->shape.rank));
+  bool is_listed = node->attrs.axis_count > 0;
+  LK_REQUIRE(is_listed || lk_shape_is_known(&in->shape),
+             "%s has an unknown dim, so the axes must be listed", LK_SHOW(in->shape));
+  unsigned axes = lk_reduced_axes(&node->attrs, in->shape.rank);
+  *out = (lk_type){.dtype = in->dtype};
+  for (int axis = 0; axis < in->shape.rank; axis++) {
+    bool is_one = lk_dims_agree(in->shape.dims[axis], 1);
+    LK_REQUIRE(is_one || !is_listed || !(axes & LK_BIT(axis)), "axis %d of %s is not 1", axis,
+               LK_SHOW(in->shape));
+    if (!is_one || !(axes & LK_BIT(axis)))
+      out->shape.dims[out->shape.rank++] = in->shape.dims[axis];
+  }
+  return LK_OK;
+}
+
+static void squeeze_expand(lk_graph *g, const lk_node *node, lk_value *out) {
+  lk_node copy = *node;
+  lk_type squeezed = {0};
+  lk_graph_fail(g, squeeze_infer(&copy, &lk_info(g, node->inputs[0])->type, &squeezed));
+  out[0] = lk_reshape(g, node->inputs[0], squeezed.shape);
+}
+
+const lk_op_def lk_op_squeeze = {
+    .name = "squeeze",
+    .input_count = 1,
+    .output_count = 1,
+    .traits = LK_SUGAR,
+    .infer = squeeze_infer,
+    .expand = squeeze_expand,
+};
+
+lk_value lk_squeeze(lk_graph *g, lk_value x, int count, const int *axes) {
+  return lk_emit_on_axes(g, &lk_op_squeeze, (lk_attrs){0}, x, count, axes);
+}
+
+lk_value lk_align(lk_graph *g, lk_value x, int axis, int rank) {
+  int own = lk_rank_of(g, x);
+  if (axis == -1) return x;
+  if (own < 0 || axis < 0 || rank > LK_MAX_RANK || axis + own > rank)
+    return lk_graph_fail(g, lk_fail(LK_INVALID, "align: %s does not fit from axis %d on in rank %d",
+                                    LK_SHOW(lk_info(g, x)->type.shape), axis, rank));
+  lk_shape shape = {.rank = rank - axis};
+  for (int i = 0; i < shape.rank; i++)
+    shape.dims[i] = i < own ? LK_SAME_DIM : 1;
+  return lk_reshape(g, x, shape);
 }

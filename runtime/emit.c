@@ -55,6 +55,7 @@ lk_status lk_run_reference(const lk_node *node, const lk_tensor *in, const lk_te
 
 static bool can_fold(const lk_graph *g, const lk_node *node, const lk_type *out) {
   if (!g->folding || (node->op->traits & (LK_LEAF | LK_EFFECT))) return false;
+  if (node->op->traits & LK_COLLECTIVE && !g->is_alone) return false;
   for (int i = 0; i < node->input_count; i++)
     if (node->inputs[i] && !lk_made_by(g, node->inputs[i], &lk_op_constant)) return false;
   for (int i = 0; i < node->output_count; i++)

@@ -49,6 +49,7 @@ lk_graph *lk_graph_derive(const lk_graph *like, lk_arena *arena) {
                       .weights = like->weights,
                       .weight_count = like->weight_count,
                       .concrete = like->concrete,
+                      .is_alone = like->is_alone,
                       .training = like->training,
                       .mixed = like->mixed};
   return start_values(graph) ? graph : NULL;

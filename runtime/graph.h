@@ -52,6 +52,7 @@ struct lk_graph {
 
   bool concrete; /* All shapes are known, so sugar is expanded as it is emitted. */
   bool folding;  /* Nodes with constant inputs are computed as they are emitted. */
+  bool is_alone; /* No other replica exists, so collectives may be folded too. */
   bool training; /* Whether dropout and batch norm expand to their training forms. */
   bool mixed;    /* Float values may differ in storage type: inference sees them as fp32. */
   lk_value random_key;

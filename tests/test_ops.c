@@ -130,7 +130,10 @@ static bool has_public_builder(const lk_op_def *op) {
   static const char names[] =
       " add sub mul div mod pow equal less where cast neg sqrt exp log erf tanh sigmoid relu gelu"
       " gelu_tanh dropout reshape transpose slice expand concat gather reduce matmul conv max_pool"
-      " average_pool batch_norm layer_norm softmax attention cross_entropy binary_cross_entropy ";
+      " average_pool batch_norm layer_norm softmax attention cross_entropy binary_cross_entropy"
+      " abs floor round sin cos asin acos atan log1p maximum minimum floor_divide fmod bit_and "
+      "bit_or"
+      " bit_xor squeeze top_k cosine_similarity replica_reduce ";
   return strstr(names, test_text(" %s ", op->name)) != NULL;
 }
 

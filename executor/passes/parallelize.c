@@ -8,6 +8,8 @@
 
 #include "executor/passes/rewrite.h"
 
+#include <math.h>
+
 typedef struct sharing {
   lk_rewrite rewrite;
   const lk_duty *duty;
@@ -58,6 +60,37 @@ static lk_value all_reduce(const sharing *pass, lk_value x) {
 
 static lk_value own_share(const sharing *pass, lk_value x) {
   return pass->duty->rows ? x : lk_zeros_like(pass->g, x);
+}
+
+/* A sum carries the other reductions too: each replica puts its values in a row of zeros of its
+ * own. An idle one gives what changes nothing. */
+static lk_value reduce_over_replicas(const sharing *pass, lk_value x, lk_reduction reduction) {
+  static const double neutral[] = {
+      [LK_SUM] = 0, [LK_PRODUCT] = 1, [LK_MAXIMUM] = -INFINITY, [LK_MINIMUM] = INFINITY};
+  lk_graph *g = pass->g;
+  const lk_comm *comm = pass->duty->comm;
+  if (comm->size == 1) return x;
+  int64_t count = (int64_t)lk_size_of(g, x);
+  lk_value own = pass->duty->rows
+                     ? lk_reshape(g, lk_cast(g, x, LK_F64), LK_SHAPE(count))
+                     : lk_expand(g, lk_scalar(g, LK_F64, neutral[reduction]), LK_SHAPE(count));
+  lk_attrs row = {.shape = LK_SHAPE(comm->size * count),
+                  .start = comm->rank * count,
+                  .end = (comm->rank + 1) * count,
+                  .step = 1};
+  lk_value all = all_reduce(
+      pass, reduction == LK_SUM ? own : lk_emit(g, &lk_op_unslice, &row, LK_INPUTS(own)));
+  all = lk_cast(g, all, lk_dtype_of(g, x));
+  if (reduction == LK_SUM) return lk_reshape(g, all, lk_shape_of(g, x));
+
+  lk_value result = lk_slice(g, all, 0, 0, count, 1);
+  for (int rank = 1; rank < comm->size; rank++) {
+    lk_value next = lk_slice(g, all, 0, rank * count, (rank + 1) * count, 1);
+    const lk_op_def *extreme = reduction == LK_MAXIMUM ? &lk_op_maximum : &lk_op_minimum;
+    result =
+        lk_emit(g, reduction == LK_PRODUCT ? &lk_op_mul : extreme, NULL, LK_INPUTS(result, next));
+  }
+  return lk_reshape(g, result, lk_shape_of(g, x));
 }
 
 static void reduce_full_buckets(sharing *pass) {
@@ -196,6 +229,8 @@ static void share_node(sharing *pass, const lk_node *node) {
   } else if (node->op == &lk_op_all_reduce) {
     bool is_local = pass->duty->comm->size == 1 || pass->duty->local_norms;
     outputs[0] = is_local ? node->inputs[0] : all_reduce(pass, own_share(pass, node->inputs[0]));
+  } else if (node->op == &lk_op_replica_reduce) {
+    outputs[0] = reduce_over_replicas(pass, node->inputs[0], (lk_reduction)node->attrs.index);
   } else {
     lk_rewrite_keep(&pass->rewrite);
   }

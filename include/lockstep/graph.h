@@ -66,19 +66,36 @@ typedef struct lk_init {
 LK_API lk_value lk_parameter(lk_graph *g, const char *name, lk_shape shape, lk_init init);
 LK_API lk_value lk_buffer(lk_graph *g, const char *name, lk_shape shape, lk_init init);
 
-/* ---- Pointwise ops. Operands share a dtype and broadcast as in NumPy. ---- */
+/* ---- Pointwise ops. Operands share a dtype and broadcast as in NumPy. Integers wrap, and
+ * dividing one by zero is an error. ---- */
 
 LK_API lk_value lk_add(lk_graph *g, lk_value a, lk_value b);
 LK_API lk_value lk_sub(lk_graph *g, lk_value a, lk_value b);
 LK_API lk_value lk_mul(lk_graph *g, lk_value a, lk_value b);
 LK_API lk_value lk_div(lk_graph *g, lk_value a, lk_value b); /* Integers truncate. */
-LK_API lk_value lk_mod(lk_graph *g, lk_value a, lk_value b); /* Integers; takes b's sign. */
+LK_API lk_value lk_floor_divide(lk_graph *g, lk_value a, lk_value b);
+LK_API lk_value lk_mod(lk_graph *g, lk_value a, lk_value b);  /* Takes b's sign. */
+LK_API lk_value lk_fmod(lk_graph *g, lk_value a, lk_value b); /* Takes a's sign. */
+LK_API lk_value lk_maximum(lk_graph *g, lk_value a, lk_value b);
+LK_API lk_value lk_minimum(lk_graph *g, lk_value a, lk_value b);
+LK_API lk_value lk_bit_and(lk_graph *g, lk_value a, lk_value b);
+LK_API lk_value lk_bit_or(lk_graph *g, lk_value a, lk_value b);
+LK_API lk_value lk_bit_xor(lk_graph *g, lk_value a, lk_value b);
 LK_API lk_value lk_pow(lk_graph *g, lk_value a, lk_value b);
 LK_API lk_value lk_equal(lk_graph *g, lk_value a, lk_value b);
 LK_API lk_value lk_less(lk_graph *g, lk_value a, lk_value b);
 LK_API lk_value lk_where(lk_graph *g, lk_value condition, lk_value if_true, lk_value if_false);
 LK_API lk_value lk_cast(lk_graph *g, lk_value x, lk_dtype dtype);
 LK_API lk_value lk_neg(lk_graph *g, lk_value x);
+LK_API lk_value lk_abs(lk_graph *g, lk_value x);
+LK_API lk_value lk_floor(lk_graph *g, lk_value x);
+LK_API lk_value lk_round(lk_graph *g, lk_value x); /* Half to even. */
+LK_API lk_value lk_sin(lk_graph *g, lk_value x);
+LK_API lk_value lk_cos(lk_graph *g, lk_value x);
+LK_API lk_value lk_asin(lk_graph *g, lk_value x);
+LK_API lk_value lk_acos(lk_graph *g, lk_value x);
+LK_API lk_value lk_atan(lk_graph *g, lk_value x);
+LK_API lk_value lk_log1p(lk_graph *g, lk_value x);
 LK_API lk_value lk_sqrt(lk_graph *g, lk_value x);
 LK_API lk_value lk_exp(lk_graph *g, lk_value x);
 LK_API lk_value lk_log(lk_graph *g, lk_value x);
@@ -103,14 +120,34 @@ LK_API lk_value lk_slice(lk_graph *g, lk_value x, int axis, int64_t start, int64
                          int64_t step);
 /* Broadcasts x against `shape`. */
 LK_API lk_value lk_expand(lk_graph *g, lk_value x, lk_shape shape);
+/* Appends dims of 1, so that x broadcasts from `axis` on against a tensor of `rank` axes. Axis -1
+ * leaves it aligned at the right. */
+LK_API lk_value lk_align(lk_graph *g, lk_value x, int axis, int rank);
+/* Removes the listed axes, which must be 1, or with none every dim of 1. */
+LK_API lk_value lk_squeeze(lk_graph *g, lk_value x, int count, const int *axes);
 LK_API lk_value lk_concat(lk_graph *g, int count, const lk_value *parts, int axis);
 /* NumPy's take(); on axis 0, an embedding lookup. */
 LK_API lk_value lk_gather(lk_graph *g, lk_value x, lk_value indices, int axis);
 
-/* ---- Reductions. No axes means all. ---- */
+/* NumPy's take_along_axis() on the last axis: the other dims of both are the same. */
+LK_API lk_value lk_take_along_last(lk_graph *g, lk_value x, lk_value indices);
+/* The k largest along the last axis, descending, and their int64 indices unless that is NULL. Of
+ * equals the lower index comes first, and NaN is largest. */
+LK_API lk_value lk_top_k(lk_graph *g, lk_value x, int k, lk_value *indices);
+
+/* ---- Reductions. No axes means all. For another output type, lk_cast() the input of a sum or
+ * mean, or the result of a maximum. ---- */
 
 LK_API lk_value lk_reduce_sum(lk_graph *g, lk_value x, int count, const int *axes, bool keep_dim);
 LK_API lk_value lk_reduce_mean(lk_graph *g, lk_value x, int count, const int *axes, bool keep_dim);
+
+/* NaN wins, and equal maxima share the gradient. */
+LK_API lk_value lk_reduce_max(lk_graph *g, lk_value x, int count, const int *axes, bool keep_dim);
+
+/* Combines x, element by element, over the replicas that have samples. It must have one shape on
+ * all. Only a sum has a gradient. */
+typedef enum lk_reduction { LK_SUM, LK_PRODUCT, LK_MAXIMUM, LK_MINIMUM } lk_reduction;
+LK_API lk_value lk_all_reduce(lk_graph *g, lk_value x, lk_reduction reduction);
 
 /* ---- Layers. Images are [N,C,H,W]. ---- */
 
@@ -125,6 +162,8 @@ typedef struct lk_window {
   int64_t stride[2], dilation[2], pad_before[2], pad_after[2];
   bool ceil_mode;     /* Pooling only. */
   bool count_padding; /* Average pooling only. */
+  bool same_padding; /* Pads so that the output is ceil(input / stride), with any odd cell after. */
+  bool adaptive;     /* Pooling only: `size` is the output's, so {1, 1} pools globally. */
 } lk_window;
 
 /* `filter` is [out, in / groups, height, width]; `bias` is optional. */
@@ -138,9 +177,12 @@ LK_API lk_value lk_average_pool(lk_graph *g, lk_value x, lk_window window);
 LK_API lk_value lk_batch_norm(lk_graph *g, lk_value x, lk_value scale, lk_value bias,
                               lk_value running_mean, lk_value running_var, double momentum,
                               double epsilon);
-/* Normalizes the last axis. */
+/* These two normalize the last axis. `bias` is optional. */
 LK_API lk_value lk_layer_norm(lk_graph *g, lk_value x, lk_value scale, lk_value bias,
                               double epsilon);
+LK_API lk_value lk_rms_norm(lk_graph *g, lk_value x, lk_value scale, double epsilon);
+/* Of each row of x [N,...] with that of y, or with y's only one. It gives [N,1]. */
+LK_API lk_value lk_cosine_similarity(lk_graph *g, lk_value x, lk_value y);
 LK_API lk_value lk_softmax(lk_graph *g, lk_value x, int axis);
 /* softmax(scale * q * k^T) * v on [batch, head, position, feature]. If `causal`, query i sees
  * keys 0 to i. */

@@ -14,7 +14,8 @@ static lk_launch over_rows(const lk_cuda_request *request, const char *function,
       .tables = (int64_t)lk_span(&table.type.shape, 0, request->node->attrs.axis),
       .dim = (int64_t)lookup.dim,
       .width = (int64_t)lookup.width,
-      .index_count = (int64_t)lookup.index_count};
+      .index_count = (int64_t)lookup.index_count,
+      .is_batched = lookup.is_batched};
   return launch;
 }
 
@@ -53,13 +54,18 @@ lk_status lk_cuda_scatter_add(const lk_cuda_request *request) {
   lk_cuda_tensor all[OPERANDS];
   lk_cuda_operands(request, OPERANDS, all);
   lk_launch launch = over_rows(request, "add_rows", all[TABLE], all[ROWS]);
-  const lk_lookup_arguments *lookup = &launch.arguments.lookup;
+  lk_lookup_arguments *lookup = &launch.arguments.lookup;
+  lk_lookup_arguments per_table = *lookup;
+  /* Tables with indices of their own are sorted and summed as one long table. */
+  if (lookup->is_batched)
+    *lookup = (lk_lookup_arguments){1, lookup->tables * lookup->dim, lookup->width,
+                                    lookup->tables * lookup->index_count};
   if (lookup->dim >= INT32_MAX || lookup->index_count > INT32_MAX) return lk_no_cuda_kernel();
   int64_t key_count = LK_SORT_TILE;
   while (key_count < lookup->index_count)
     key_count *= 2;
   lk_cuda_tensor keys = lk_cuda_scratch(request, LK_I64, LK_SHAPE(key_count), NULL);
-  LK_TRY(sort_keys(request, *lookup, keys));
+  LK_TRY(sort_keys(request, per_table, keys));
   LK_TRY(lk_cuda_start_from(request, all[ADDEND], all[TABLE]));
   return lk_cuda_launch(request, &launch, LK_TENSORS(all[ROWS], keys, all[TABLE]));
 }

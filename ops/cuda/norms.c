@@ -1,5 +1,6 @@
-/* Batch norm, and the ops that work on rows: layer norm, softmax and cross-entropy. */
+/* Batch norm, and the ops that work on rows: layer norm, softmax, cross-entropy and top-k. */
 #include "ops/cuda/cuda.h"
+#include "runtime/file.h"
 
 /* Sums per column take two launches: one that tiles the matrix, and one that adds up the parts. */
 typedef struct tiling {
@@ -86,29 +87,33 @@ static size_t width_of(const lk_cuda_tensor *rows) {
   return (size_t)rows->type.shape.dims[rows->type.shape.rank - 1];
 }
 
-static lk_status add_rows(const lk_cuda_request *request, const char *file, int count) {
+static lk_status add_rows(const lk_cuda_request *request, const char *file, int count,
+                          const char *more_parameters) {
   const lk_node *node = request->node;
   lk_cuda_tensor tensors[LK_KERNEL_OPERANDS];
   lk_cuda_operands(request, count, tensors);
   size_t width = width_of(tensors);
   size_t rows = lk_elements(&tensors[0].type.shape) / width;
   int team = lk_team_size(width);
+  lk_path parameters = lk_path_of("%d%s", team, more_parameters);
   lk_launch launch = {.file = file,
                       .function = node->op->name,
                       .width = lk_cuda_width(width, count, tensors),
-                      .parameters = team == LK_WARP ? "LK_WARP" : "LK_BLOCK",
+                      .parameters = parameters.text,
                       .blocks = lk_blocks_for(rows * (size_t)team),
                       .arguments.row = {(int64_t)rows, (int64_t)width, LK_IGNORED_LABEL,
-                                        (float)node->attrs.epsilon, (float)node->attrs.rate}};
+                                        (float)node->attrs.epsilon, (float)node->attrs.rate,
+                                        node->attrs.index, node->attrs.uncentred}};
   return lk_cuda_launch(request, &launch, count, tensors);
 }
 
 lk_status lk_cuda_softmax_rows(const lk_cuda_request *request) {
-  return add_rows(request, "softmax", request->node->input_count + request->node->output_count);
+  return add_rows(request, "softmax", request->node->input_count + request->node->output_count, "");
 }
 
 lk_status lk_cuda_layer_norm(const lk_cuda_request *request) {
-  return add_rows(request, "layer_norm", request->node->input_count + request->node->output_count);
+  return add_rows(request, "layer_norm", request->node->input_count + request->node->output_count,
+                  "");
 }
 
 /* The weights' gradients come first, since dx may overwrite dy. */
@@ -123,5 +128,12 @@ lk_status lk_cuda_layer_norm_grad(const lk_cuda_request *request) {
   LK_TRY(lk_cuda_launch(request, &launches.tiled,
                         LK_TENSORS(all[DY], all[X], all[STATISTICS], parts)));
   LK_TRY(lk_cuda_launch(request, &launches.totals, LK_TENSORS(parts, all[DSCALE], all[DBIAS])));
-  return add_rows(request, "layer_norm", DX + 1);
+  return add_rows(request, "layer_norm", DX + 1, "");
+}
+
+lk_status lk_cuda_top_k(const lk_cuda_request *request) {
+  lk_cuda_tensor x = lk_cuda_operand(request, 0);
+  if (width_of(&x) > UINT32_MAX) return lk_no_cuda_kernel();
+  const char *number = x.type.dtype == LK_F64 ? ", double" : ", float";
+  return add_rows(request, "top_k", 3, lk_is_float(x.type.dtype) ? number : ", int64_t");
 }

@@ -1,4 +1,5 @@
-/* sum and sum_squares, in one launch, or in two where the parts of a long sum are worth spreading.
+/* sum, max and sum_squares, in one launch, or in two where the parts of a long sum are worth
+ * spreading.
  */
 #include "ops/cuda/cuda.h"
 #include "ops/walk.h"
@@ -16,20 +17,23 @@ static lk_axes axes_of(const lk_shape *shape, const lk_view *view) {
 }
 
 static lk_dtype accumulator_of(const lk_cuda_tensor *in, const lk_cuda_tensor *out) {
+  if (!lk_is_float(in->type.dtype)) return LK_I64;
   return in->type.dtype == LK_F64 || out->type.dtype == LK_F64 ? LK_F64 : LK_F32;
 }
 
-static const char *name_of(lk_dtype accumulator) {
-  return accumulator == LK_F64 ? "double" : "float";
+/* The kernels' N and Combine. */
+static lk_path arithmetic_of(const lk_cuda_request *request, lk_dtype accumulator) {
+  const char *real = accumulator == LK_F64 ? "double" : "float";
+  return lk_path_of("%s, %s", accumulator == LK_I64 ? "int64_t" : real,
+                    request->node->op == &lk_op_max ? "maximizing" : "adding");
 }
 
 static lk_status add_parts(const lk_cuda_request *request, lk_cuda_tensor parts,
                            lk_cuda_tensor out) {
   const int64_t *dims = parts.type.shape.dims;
-  lk_launch launch = {.file = "sum",
-                      .function = "sum_across_lines",
-                      .width = 1,
-                      .parameters = name_of(parts.type.dtype)};
+  lk_path arithmetic = arithmetic_of(request, parts.type.dtype);
+  lk_launch launch = {
+      .file = "sum", .function = "sum_across_lines", .width = 1, .parameters = arithmetic.text};
   lk_sum_arguments *job = &launch.arguments.sum;
   *job = (lk_sum_arguments){
       .kept.count = 1, .summed = {1, dims[0], {dims[0]}, {{dims[1]}}}, .scale = 1};
@@ -57,23 +61,24 @@ lk_status lk_cuda_sum(const lk_cuda_request *request) {
   lk_summation sum = lk_summation_of(&in.type.shape, &in.view, &out.type.shape, &out.view);
   size_t kept = lk_elements(&sum.kept);
   size_t lines = lk_elements(&sum.summed);
-  const char *accumulator = name_of(accumulator_of(&in, &out));
+  lk_path arithmetic = arithmetic_of(request, accumulator_of(&in, &out));
 
   lk_launch launch = {.file = "sum", .width = lk_cuda_width(sum.length, LK_TENSORS(in, out))};
   lk_sum_arguments *job = &launch.arguments.sum;
-  *job = (lk_sum_arguments){.tiles = {(int64_t)lines, (int64_t)sum.length},
-                            .kept = axes_of(&sum.kept, &sum.kept_view),
-                            .summed = axes_of(&sum.summed, &sum.summed_view),
-                            .scale = squares ? 1 : request->node->attrs.scale};
+  *job =
+      (lk_sum_arguments){.tiles = {(int64_t)lines, (int64_t)sum.length},
+                         .kept = axes_of(&sum.kept, &sum.kept_view),
+                         .summed = axes_of(&sum.summed, &sum.summed_view),
+                         .scale = request->node->op == &lk_op_sum ? request->node->attrs.scale : 1};
   if (!sum.sums_lines) {
     launch.function = "sum_across_lines";
-    launch.parameters = accumulator;
+    launch.parameters = arithmetic.text;
     job->tiles = lk_cut_tiles(request, &launch, kept, lines, sum.length);
     return add_sum(request, &launch, in, out);
   }
   size_t team = (size_t)lk_team_size(lines * sum.length);
   size_t most_parts = lines * sum.length / ((size_t)launch.width * team * LEAST_VECTORS_PER_THREAD);
-  lk_path parameters = lk_path_of("%s, %zu, %s", accumulator, team, squares ? "true" : "false");
+  lk_path parameters = lk_path_of("%s, %zu, %s", arithmetic.text, team, squares ? "true" : "false");
   launch.function = "sum_along_lines";
   launch.parameters = parameters.text;
   launch.blocks = lk_blocks_for(kept * team);

@@ -21,6 +21,8 @@ static const entry entries[] = {
     {&lk_op_gather, lk_cuda_gather, ~0U},
     {&lk_op_scatter_add, lk_cuda_scatter_add, 0},
     {&lk_op_sum, lk_cuda_sum, ~0U},
+    {&lk_op_max, lk_cuda_sum, ~0U},
+    {&lk_op_top_k, lk_cuda_top_k, ~0U},
     {&lk_op_sum_squares, lk_cuda_sum, ~0U},
     {&lk_op_gemm, lk_cuda_gemm, 0},
     {&lk_op_conv, lk_cuda_conv, 0},

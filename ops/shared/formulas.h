@@ -4,7 +4,8 @@
  *   LK_REAL(x)              a scalar as an lk_real
  *   LK_PICK(test, yes, no)  a choice, where `test` compares lk_reals
  *   LK_INLINE               what to put before each function
- *   lk_real_exp, lk_real_log, lk_real_log1p, lk_real_sqrt, lk_real_pow, lk_real_erf, lk_real_tanh
+ *   lk_real_NAME            for exp, log, log1p, sqrt, pow, erf, tanh, sin, cos, asin, acos, atan,
+ *                           abs, floor, round (half to even), fmod and copysign
  */
 #ifndef LK_OPS_SHARED_FORMULAS_H
 #define LK_OPS_SHARED_FORMULAS_H
@@ -18,6 +19,29 @@ LK_INLINE lk_real lk_real_relu(lk_real x) {
 
 LK_INLINE lk_real lk_real_relu_grad(lk_real y, lk_real dy) {
   return LK_PICK(y <= LK_REAL(0), LK_REAL(0), dy);
+}
+
+/* NaN if either is. */
+LK_INLINE lk_real lk_real_maximum(lk_real a, lk_real b) {
+  return LK_PICK(a > b, a, LK_PICK(a <= b, b, a + b));
+}
+
+/* 1 where C's remainder is not 0 and has the other sign than the divisor, or else 0. */
+LK_INLINE lk_real lk_real_steps_down(lk_real remainder, lk_real b) {
+  return LK_PICK(remainder * lk_real_copysign(LK_REAL(1), b) < LK_REAL(0), LK_REAL(1), LK_REAL(0));
+}
+
+LK_INLINE lk_real lk_real_mod(lk_real a, lk_real b) {
+  lk_real remainder = lk_real_fmod(a, b);
+  return lk_real_copysign(
+      LK_PICK(lk_real_steps_down(remainder, b) > LK_REAL(0), remainder + b, remainder), b);
+}
+
+/* From the remainder, since a / b can round up to the next whole number, as 1 / 0.1 does. */
+LK_INLINE lk_real lk_real_floor_divide(lk_real a, lk_real b) {
+  lk_real remainder = lk_real_fmod(a, b);
+  lk_real quotient = lk_real_round((a - remainder) / b) - lk_real_steps_down(remainder, b);
+  return LK_PICK(b == LK_REAL(0), a / b, quotient);
 }
 
 LK_INLINE lk_real lk_real_sigmoid(lk_real x) {

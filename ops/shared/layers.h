@@ -67,6 +67,7 @@ static inline lk_channel_gradient lk_channel_gradient_of(const float *statistics
 /* A window along the rows or the columns of an input that has `dim` of them. */
 typedef struct lk_pool_axis {
   int64_t dim, size, stride, pad_before, pad_after;
+  bool is_adaptive; /* Then `size` is the number of windows, which share the input evenly. */
 } lk_pool_axis;
 
 /* The input rows or columns that one window covers, and how many with its padding. */
@@ -75,6 +76,12 @@ typedef struct lk_pool_span {
 } lk_pool_span;
 
 static inline lk_pool_span lk_pool_span_at(lk_pool_axis axis, int64_t place) {
+  if (axis.is_adaptive) {
+    int64_t first = place * axis.dim / axis.size;
+    int64_t past = ((place + 1) * axis.dim + axis.size - 1) / axis.size;
+    lk_pool_span share = {first, past, past - first};
+    return share;
+  }
   int64_t begin = place * axis.stride - axis.pad_before;
   int64_t limit = axis.dim + axis.pad_after;
   int64_t end = begin + axis.size < limit ? begin + axis.size : limit;

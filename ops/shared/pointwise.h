@@ -25,6 +25,20 @@
   X(ERF, lk_real_erf(a)) \
   X(TANH, lk_real_tanh(a)) \
   X(SIGMOID, lk_real_sigmoid(a)) \
+  X(ABS, lk_real_abs(a)) \
+  X(FLOOR, lk_real_floor(a)) \
+  X(ROUND, lk_real_round(a)) \
+  X(SIN, lk_real_sin(a)) \
+  X(COS, lk_real_cos(a)) \
+  X(ASIN, lk_real_asin(a)) \
+  X(ACOS, lk_real_acos(a)) \
+  X(ATAN, lk_real_atan(a)) \
+  X(LOG1P, lk_real_log1p(a)) \
+  X(MAXIMUM, lk_real_maximum(a, b)) \
+  X(MINIMUM, -lk_real_maximum(-a, -b)) \
+  X(FMOD, lk_real_fmod(a, b)) \
+  X(MOD, lk_real_mod(a, b)) \
+  X(FLOOR_DIVIDE, lk_real_floor_divide(a, b)) \
   X(RELU, lk_real_relu(a)) \
   X(GELU, a * lk_real_normal_cdf(a)) \
   X(GELU_TANH, a * lk_real_gelu_gate(a)) \
@@ -35,14 +49,32 @@
 // clang-format on
 
 #define LK_NAME_FORMULA(name, expression) LK_FORMULA_##name,
-typedef enum lk_formula { LK_FORMULAS(LK_NAME_FORMULA) LK_FORMULA_INTEGER_MOD } lk_formula;
+typedef enum lk_formula {
+  LK_FORMULAS(LK_NAME_FORMULA)
+  /* These are for integers alone. */
+  LK_FORMULA_BIT_AND,
+  LK_FORMULA_BIT_OR,
+  LK_FORMULA_BIT_XOR
+} lk_formula;
 #undef LK_NAME_FORMULA
 
 static inline int64_t lk_divide_integers(lk_formula formula, int64_t a, int64_t b) {
-  bool is_quotient = formula == LK_FORMULA_DIV;
+  bool is_quotient = formula == LK_FORMULA_DIV || formula == LK_FORMULA_FLOOR_DIVIDE;
   if (b == -1) return is_quotient ? (int64_t)(0 - (uint64_t)a) : 0; /* INT64_MIN / -1 traps. */
-  if (is_quotient) return a / b;
-  return a % b != 0 && (a % b < 0) != (b < 0) ? a % b + b : a % b;
+  bool floors = formula == LK_FORMULA_FLOOR_DIVIDE || formula == LK_FORMULA_MOD;
+  bool steps_down = floors && a % b != 0 && (a % b < 0) != (b < 0);
+  if (is_quotient) return a / b - steps_down;
+  return steps_down ? a % b + b : a % b;
+}
+
+/* A negative power truncates. */
+static inline int64_t lk_integer_power(int64_t base, int64_t exponent) {
+  if (exponent < 0 && base != 1 && base != -1) return 0;
+  uint64_t result = 1;
+  uint64_t square = (uint64_t)base;
+  for (uint64_t bits = (uint64_t)exponent; bits; bits >>= 1, square *= square)
+    if (bits & 1) result *= square;
+  return (int64_t)result;
 }
 
 /* The same on integers, which wrap on overflow. Returns false for a zero divisor. */
@@ -50,7 +82,9 @@ static inline bool lk_integer_formula(lk_formula formula, int64_t a, int64_t b, 
                                       int64_t *out) {
   switch (formula) {
   case LK_FORMULA_DIV:
-  case LK_FORMULA_INTEGER_MOD:
+  case LK_FORMULA_FLOOR_DIVIDE:
+  case LK_FORMULA_FMOD:
+  case LK_FORMULA_MOD:
     *out = b ? lk_divide_integers(formula, a, b) : 0;
     return b != 0;
   case LK_FORMULA_ADD:
@@ -74,7 +108,28 @@ static inline bool lk_integer_formula(lk_formula formula, int64_t a, int64_t b, 
   case LK_FORMULA_WHERE:
     *out = a ? b : c;
     break;
-  default: /* A copy or a cast, which the store completes. */
+  case LK_FORMULA_POW:
+    *out = lk_integer_power(a, b);
+    break;
+  case LK_FORMULA_ABS:
+    *out = a < 0 ? (int64_t)(0 - (uint64_t)a) : a;
+    break;
+  case LK_FORMULA_MAXIMUM:
+    *out = a > b ? a : b;
+    break;
+  case LK_FORMULA_MINIMUM:
+    *out = a < b ? a : b;
+    break;
+  case LK_FORMULA_BIT_AND:
+    *out = a & b;
+    break;
+  case LK_FORMULA_BIT_OR:
+    *out = a | b;
+    break;
+  case LK_FORMULA_BIT_XOR:
+    *out = a ^ b;
+    break;
+  default: /* A copy, or a cast, which the store completes. */
     *out = a;
   }
   return true;

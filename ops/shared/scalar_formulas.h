@@ -20,6 +20,16 @@ typedef LK_REAL_TYPE lk_real;
 #define lk_real_pow pow
 #define lk_real_erf erf
 #define lk_real_tanh tanh
+#define lk_real_sin sin
+#define lk_real_cos cos
+#define lk_real_asin asin
+#define lk_real_acos acos
+#define lk_real_atan atan
+#define lk_real_abs fabs
+#define lk_real_floor floor
+#define lk_real_round rint
+#define lk_real_fmod fmod
+#define lk_real_copysign copysign
 
 #include "ops/shared/formulas.h"
 

@@ -88,7 +88,9 @@ void add_gradients(lk_graph *step, value_list *inputs) {
 
 value_list run_reference(const lk_graph *step, const value_list *inputs) {
   lk_graph *folded = NULL;
-  expect_ok(lk_specialize(step, inputs->count, inputs->items, true, test_arena(), &folded));
+  lk_graph alone = *step;
+  alone.is_alone = true;
+  expect_ok(lk_specialize(&alone, inputs->count, inputs->items, true, test_arena(), &folded));
   value_list out = {0};
   for (int i = 0; i < folded->result_count; i++) {
     lk_tensor value = lk_constant_of(folded, folded->results[i].value);
@@ -113,7 +115,7 @@ static void store_inputs_low(lk_graph *g, lk_dtype low) {
 
 static lk_status lower(lk_graph **g, const void *context) {
   const backend_choice *choice = context;
-  LK_TRY(lk_expand_op(g, NULL)); /* A copy, for what follows to change. */
+  LK_TRY(lk_expand_op(g, &lk_op_replica_reduce)); /* Also a copy, for what follows to change. */
   if (choice->fuses) LK_TRY(lk_fuse_epilogues(g));
   if (choice->precision != LK_F32) store_inputs_low(*g, choice->precision);
   LK_TRY(lk_set_precision(g, &(lk_state_layout){.low = choice->precision}));

@@ -2,7 +2,7 @@
 
 static lk_type parse_type(const char **text) {
   static const char *const names[LK_DTYPE_COUNT] = {
-      [LK_F32] = "f32[", [LK_F64] = "f64[", [LK_U8] = "u8[",
+      [LK_F32] = "f32[", [LK_F64] = "f64[", [LK_F16] = "f16[",  [LK_U8] = "u8[",
       [LK_I32] = "i32[", [LK_I64] = "i64[", [LK_BOOL] = "bool["};
   lk_type type = {0};
   for (lk_dtype dtype = LK_F32; dtype <= LK_BOOL; dtype++)

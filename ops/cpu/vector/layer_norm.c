@@ -10,7 +10,7 @@ static lk_status run_forward(const lk_cpu_call *call) {
   for (size_t row = rows.begin; row < rows.end; row++) {
     lk_floats x = lk_row_of(call, X, row);
     lk_floats y = lk_row_of(call, Y, row);
-    float mean = lk_row_sum(x, width) / (float)width;
+    float mean = call->kernel->attrs.uncentred ? 0 : lk_row_sum(x, width) / (float)width;
     lk_real squares = {0};
     LK_EACH_VECTOR(width, {
       lk_real centred = lk_first_lanes(lk_load(x, i, n) - mean, n, 0);
@@ -20,7 +20,8 @@ static lk_status run_forward(const lk_cpu_call *call) {
         1 / sqrtf(lk_lane_sum(squares) / (float)width + (float)call->kernel->attrs.epsilon);
     LK_EACH_VECTOR(width, {
       lk_real standard = (lk_load(x, i, n) - mean) * inverse;
-      lk_store(y, i, n, standard * lk_load(scale, i, n) + lk_load(bias, i, n));
+      lk_real shift = bias.data ? lk_load(bias, i, n) : lk_splat(0);
+      lk_store(y, i, n, standard * lk_load(scale, i, n) + shift);
     });
     statistics[2 * row] = mean;
     statistics[2 * row + 1] = inverse;
@@ -51,7 +52,7 @@ static void gradient_row(const lk_cpu_call *call, size_t row, float *sums) {
     total += gradient * lk_load(scale, i, n);
     along += product * lk_load(scale, i, n);
   });
-  float shift = lk_lane_sum(total) / (float)width;
+  float shift = call->kernel->attrs.uncentred ? 0 : lk_lane_sum(total) / (float)width;
   float slope = lk_lane_sum(along) / (float)width * inverse;
   LK_EACH_VECTOR(width, {
     lk_real scaled = lk_load(dy, i, n) * lk_load(scale, i, n);

@@ -1,5 +1,5 @@
-/* Sums over any axes of a dense tensor. Long sums are cut into short fp32 runs, whose totals are
- * then added, so that their error does not grow with their length. */
+/* Sums and maxima over any axes of a dense tensor. Long sums are cut into short fp32 runs, whose
+ * totals are then added, so that their error does not grow with their length. */
 #include "ops/cpu/vector/vector.h"
 
 #include "ops/walk.h"
@@ -13,6 +13,7 @@ typedef struct sum {
   lk_cpu_kernel cpu;
   lk_summation of;
   size_t band;
+  bool is_max;
 } sum;
 
 static lk_floats line_at(const sum *kernel, lk_floats first, size_t line) {
@@ -38,6 +39,15 @@ static void sum_band(const sum *kernel, lk_floats in, lk_floats out, size_t widt
   LK_EACH_VECTOR(width, lk_store(out, i, n, lk_load(lk_fp32(total), i, n) * scale));
 }
 
+static void max_band(const sum *kernel, lk_floats in, lk_floats out, size_t width) {
+  LK_EACH_VECTOR(width, lk_store(out, i, n, lk_load(in, i, n)));
+  for (size_t line = 1; line < lk_elements(&kernel->of.summed); line++) {
+    lk_floats from = line_at(kernel, in, line);
+    LK_EACH_VECTOR(width,
+                   lk_store(out, i, n, lk_real_maximum(lk_load(out, i, n), lk_load(from, i, n))));
+  }
+}
+
 static lk_status sum_across_lines(const lk_cpu_call *call) {
   const sum *kernel = (const sum *)call->kernel;
   size_t bands = lk_ceil_div(kernel->of.length, kernel->band);
@@ -47,8 +57,9 @@ static lk_status sum_across_lines(const lk_cpu_call *call) {
     int64_t from =
         lk_view_locate(&kernel->of.kept, &kernel->of.kept_view, job / bands) + (int64_t)column;
     int64_t to = (int64_t)(job / bands * kernel->of.length + column);
-    sum_band(kernel, lk_skip(lk_operand(call, IN), from), lk_skip(lk_operand(call, OUT), to),
-             LK_MIN(kernel->band, kernel->of.length - column));
+    (kernel->is_max ? max_band : sum_band)(kernel, lk_skip(lk_operand(call, IN), from),
+                                           lk_skip(lk_operand(call, OUT), to),
+                                           LK_MIN(kernel->band, kernel->of.length - column));
   }
   return LK_OK;
 }
@@ -66,6 +77,18 @@ LK_INLINE double sum_line(lk_floats line, size_t length, bool squares) {
   return total;
 }
 
+static float max_of_lines(const sum *kernel, lk_floats first) {
+  lk_real largest = lk_splat(-INFINITY);
+  for (size_t line = 0; line < lk_elements(&kernel->of.summed); line++) {
+    lk_floats from = line_at(kernel, first, line);
+    LK_EACH_VECTOR(kernel->of.length,
+                   largest =
+                       lk_real_maximum(largest, lk_first_lanes(lk_load(from, i, n), n, -INFINITY)));
+  }
+  bool has_nan = lk_lane_max(lk_pick(lk_is_nan(largest), lk_splat(1), lk_splat(0))) > 0;
+  return has_nan ? NAN : lk_lane_max(largest);
+}
+
 static lk_status sum_along_lines(const lk_cpu_call *call) {
   const sum *kernel = (const sum *)call->kernel;
   size_t lines = lk_elements(&kernel->of.summed);
@@ -73,6 +96,10 @@ static lk_status sum_along_lines(const lk_cpu_call *call) {
   for (size_t index = outputs.begin; index < outputs.end; index++) {
     lk_floats first = lk_skip(lk_operand(call, IN),
                               lk_view_locate(&kernel->of.kept, &kernel->of.kept_view, index));
+    if (kernel->is_max) {
+      lk_store(lk_operand(call, OUT), index, 1, lk_splat(max_of_lines(kernel, first)));
+      continue;
+    }
     double total = 0;
     for (size_t line = 0; line < lines; line++)
       total += sum_line(line_at(kernel, first, line), kernel->of.length, false);
@@ -85,6 +112,8 @@ static lk_status prepare_sum(const lk_cpu_request *request, lk_cpu_kernel *cpu) 
   sum *kernel = (sum *)cpu;
   const lk_value_info *in = lk_operand_info(request, IN);
   const lk_value_info *out = lk_operand_info(request, OUT);
+  if (!lk_is_float(in->type.dtype)) return lk_no_kernel();
+  kernel->is_max = request->node->op == &lk_op_max;
   kernel->of = lk_summation_of(&in->type.shape, &in->view, &out->type.shape, &out->view);
   cpu->run = kernel->of.sums_lines ? sum_along_lines : sum_across_lines;
   lk_cpu_split(request, cpu, lk_elements(&in->type.shape), 0);
@@ -120,6 +149,7 @@ static lk_status prepare_sum_squares(const lk_cpu_request *request, lk_cpu_kerne
 
 lk_cpu_entries LK_OF_BUILD(lk_sum_entries) = {
     {&lk_op_sum, prepare_sum, sizeof(sum), 0},
+    {&lk_op_max, prepare_sum, sizeof(sum), 0},
     {&lk_op_sum_squares, prepare_sum_squares, sizeof(sum), LK_BIT(OUT)},
     {0},
 };

@@ -21,12 +21,15 @@
 #if defined(__AVX512F__)
 enum { LK_LANES = 16 };
 #define LK_SLEEF(name) Sleef_##name##f16_u10
+#define LK_SLEEF_EXACT(name) Sleef_##name##f16
 #elif defined(__AVX2__)
 enum { LK_LANES = 8 };
 #define LK_SLEEF(name) Sleef_##name##f8_u10
+#define LK_SLEEF_EXACT(name) Sleef_##name##f8
 #else
 enum { LK_LANES = 4 };
 #define LK_SLEEF(name) Sleef_##name##f4_u10
+#define LK_SLEEF_EXACT(name) Sleef_##name##f4
 #endif
 
 typedef float lk_real __attribute__((vector_size(4 * LK_LANES)));
@@ -239,6 +242,16 @@ LK_INLINE lk_real lk_real_exp(lk_real x) {
 #define lk_real_pow LK_SLEEF(pow)
 #define lk_real_erf LK_SLEEF(erf)
 #define lk_real_tanh LK_SLEEF(tanh)
+#define lk_real_sin LK_SLEEF(sin)
+#define lk_real_cos LK_SLEEF(cos)
+#define lk_real_asin LK_SLEEF(asin)
+#define lk_real_acos LK_SLEEF(acos)
+#define lk_real_atan LK_SLEEF(atan)
+#define lk_real_abs LK_SLEEF_EXACT(fabs)
+#define lk_real_floor LK_SLEEF_EXACT(floor)
+#define lk_real_round LK_SLEEF_EXACT(rint)
+#define lk_real_fmod LK_SLEEF_EXACT(fmod)
+#define lk_real_copysign LK_SLEEF_EXACT(copysign)
 
 #include "ops/shared/formulas.h"
 
@@ -246,6 +259,6 @@ extern lk_cpu_entries LK_OF_BUILD(lk_attention_entries), LK_OF_BUILD(lk_batch_no
     LK_OF_BUILD(lk_dropout_entries), LK_OF_BUILD(lk_layer_norm_entries),
     LK_OF_BUILD(lk_pointwise_entries), LK_OF_BUILD(lk_pool_entries),
     LK_OF_BUILD(lk_scatter_entries), LK_OF_BUILD(lk_softmax_entries), LK_OF_BUILD(lk_sum_entries),
-    LK_OF_BUILD(lk_update_entries);
+    LK_OF_BUILD(lk_top_k_entries), LK_OF_BUILD(lk_update_entries);
 
 #endif

@@ -53,6 +53,8 @@ typedef struct lk_norm_arguments {
 typedef struct lk_row_arguments {
   int64_t rows, width, ignored_label;
   float epsilon, smoothing;
+  int k;
+  bool uncentred;
 } lk_row_arguments;
 
 typedef struct lk_pool_arguments {
@@ -64,6 +66,7 @@ typedef struct lk_pool_arguments {
 /* A table is `tables` blocks of `dim` rows of `width` elements. */
 typedef struct lk_lookup_arguments {
   int64_t tables, dim, width, index_count;
+  bool is_batched;
   int64_t run, stride; /* One stage of sorting the indices. */
 } lk_lookup_arguments;
 

@@ -3,15 +3,15 @@
 
 #include "ops/cuda/kernels/teams.cuh"
 
-template <int W, int SIZE, class X, class Y>
-__forceinline__ void layer_norm(const lk_arguments &a, X *x, float *scale, float *bias, Y *y,
+template <int W, int SIZE, class X, class Bias, class Y>
+__forceinline__ void layer_norm(const lk_arguments &a, X *x, float *scale, Bias *bias, Y *y,
                                 float *statistics) {
   team<SIZE> own;
   if (own.job >= a.row.rows) return;
   int64_t width = a.row.width;
   int64_t start = own.job * width;
   float sum = 0;
-  EACH_VECTOR(i, width) {
+  EACH_VECTOR(i, a.row.uncentred ? 0 : width) {
     vector<W> values = load<W>(x, start + i);
     EACH_LANE(lane) sum += values[lane];
   }
@@ -83,7 +83,7 @@ __forceinline__ void layer_norm_grad(const lk_arguments &a, Dy *dy, X *x, float 
       along += gradient[lane] * scales[lane] * (values[lane] - mean);
     }
   }
-  float shift = own.sum(total) / (float)width;
+  float shift = a.row.uncentred ? 0 : own.sum(total) / (float)width;
   float slope = own.sum(along) / (float)width * inverse * inverse;
   EACH_VECTOR(i, width) {
     vector<W> gradient = load<W>(dy, start + i);

@@ -28,7 +28,9 @@ template <int W, class T, class Index>
 __forceinline__ void gather(const lk_arguments &a, T *table, Index *indices, T *rows) {
   looked_up<W> own(a.lookup);
   if (own.table >= a.lookup.tables) return;
-  int64_t index = resolve_index(a, indices[own.position]);
+  int64_t index =
+      resolve_index(a, indices[a.lookup.is_batched ? own.table * a.lookup.index_count + own.position
+                                                   : own.position]);
   stored<W, T> elements = {};
   if (index >= 0)
     elements =
@@ -43,8 +45,11 @@ constexpr int64_t NO_KEY = INT64_MAX;
 template <int W, class Index>
 __forceinline__ void make_keys(const lk_arguments &a, Index *indices, int64_t *keys) {
   int64_t position = thread_number();
-  int64_t index = position < a.lookup.index_count ? resolve_index(a, indices[position]) : -1;
-  keys[position] = index < 0 ? NO_KEY : index << 32 | position;
+  int64_t table = position / a.lookup.index_count;
+  int64_t index = table < (a.lookup.is_batched ? a.lookup.tables : 1)
+                      ? resolve_index(a, indices[position])
+                      : -1;
+  keys[position] = index < 0 ? NO_KEY : (table * a.lookup.dim + index) << 32 | position;
 }
 
 /* Orders pair number `pair` of those `stride` apart. keys[0] is number `first` of all. */

@@ -53,6 +53,7 @@ __forceinline__ void pool(const lk_arguments &a, X *x, Y *y, Winners *winners) {
 
 /* The windows, of `count` along an axis, that cover `position`. */
 __forceinline__ lk_pool_span windows_over(lk_pool_axis axis, int64_t position, int64_t count) {
+  if (axis.is_adaptive) return lk_pool_span_at({axis.size, axis.dim, 0, 0, 0, true}, position);
   int64_t padded = position + axis.pad_before;
   int64_t end = padded / axis.stride + 1;
   return {padded < axis.size ? 0 : (padded - axis.size) / axis.stride + 1,

@@ -1,39 +1,40 @@
-/* Sums over any axes of a dense tensor, in the type N. Each part writes a whole output of its own,
- * and where there are several, a second launch adds those. */
+/* Sums or maxima over any axes of a dense tensor, in the type N. Each part writes a whole output of
+ * its own, and where there are several, a second launch adds those. */
 #pragma once
 
 #include "ops/cuda/kernels/teams.cuh"
 
-template <int W, class N, class In, class Out>
+template <int W, class N, class Combine, class In, class Out>
 __forceinline__ void sum_across_lines(const lk_arguments &a, In *x, Out *sums) {
   const lk_sum_arguments &job = a.sum;
   int64_t pieces = gridDim.x / job.kept.count;
   int64_t kept = blockIdx.x / pieces;
   tile<W> own(job.tiles, blockIdx.x % pieces);
   int64_t first = locate<1>(job.kept, kept)[0] + own.column;
-  vector<W, N> totals = {};
+  vector<W, N> totals;
+  EACH_LANE(lane) totals[lane] = Combine::template start<N>();
   EACH_ROW(line) {
     vector<W, N> values = load<W, N>(x, first + locate<1>(job.summed, line)[0]);
-    EACH_LANE(lane) totals[lane] += values[lane];
+    EACH_LANE(lane) totals[lane] = Combine()(totals[lane], values[lane]);
   }
-  own.store_sums(sums, (blockIdx.y * job.kept.count + kept) * job.tiles.columns, totals,
-                 (N)job.scale);
+  own.template store_sums<Combine>(sums, (blockIdx.y * job.kept.count + kept) * job.tiles.columns,
+                                   totals, (N)job.scale);
 }
 
-template <int W, class N, int SIZE, bool SQUARES, class In, class Out>
+template <int W, class N, class Combine, int SIZE, bool SQUARES, class In, class Out>
 __forceinline__ void sum_along_lines(const lk_arguments &a, In *x, Out *sums) {
   const lk_sum_arguments &job = a.sum;
   team<SIZE> own;
   if (own.job >= job.kept.count) return;
   int64_t first = locate<1>(job.kept, own.job)[0];
   int64_t length = job.tiles.columns;
-  N total = 0;
+  N total = Combine::template start<N>();
   for (int64_t i = ((int64_t)blockIdx.y * SIZE + own.member) * W; i < job.tiles.rows * length;
        i += (int64_t)gridDim.y * SIZE * W) {
     int64_t line = job.tiles.rows > 1 ? i / length : 0;
     vector<W, N> values = load<W, N>(x, first + locate<1>(job.summed, line)[0] + i - line * length);
-    EACH_LANE(lane) total += SQUARES ? values[lane] * values[lane] : values[lane];
+    EACH_LANE(lane) total = Combine()(total, SQUARES ? values[lane] * values[lane] : values[lane]);
   }
-  total = own.sum(total);
+  total = own.combined(total, Combine());
   if (own.member == 0) narrow(sums[blockIdx.y * job.kept.count + own.job], total * (N)job.scale);
 }

@@ -3,6 +3,28 @@
 
 #include "ops/cuda/kernels/vectors.cuh"
 
+/* ---- Ways to combine values, with the value to start from ---- */
+
+struct adding {
+  template <class N> static __forceinline__ N start() {
+    return 0;
+  }
+  template <class N> __forceinline__ N operator()(N left, N right) const {
+    return left + right;
+  }
+};
+
+/* NaN wins. */
+struct maximizing {
+  template <class N> static __forceinline__ N start() {
+    if constexpr (is_real<N>) return -INFINITY;
+    return INT64_MIN;
+  }
+  template <class N> __forceinline__ N operator()(N left, N right) const {
+    return left > right || left != left ? left : right;
+  }
+};
+
 /* ---- A warp, or a whole block, per job ---- */
 
 template <int SIZE> struct team {
@@ -27,7 +49,7 @@ template <int SIZE> struct team {
   }
 
   template <class N> __forceinline__ N sum(N value) const {
-    return combined(value, [](N left, N right) { return left + right; });
+    return combined(value, adding());
   }
 
   /* Passes over NaN. */
@@ -60,14 +82,15 @@ template <int W> struct tile {
 
   /* Stores `scale` times the block's sums from `to[start + column]` on. All threads must call it.
    */
-  template <class N, class T>
+  template <class Combine = adding, class N, class T>
   __forceinline__ void store_sums(T *to, int64_t start, vector<W, N> sums, N scale = 1) const {
     __shared__ N all[W][LK_BLOCK];
     for (int half = LK_BLOCK / 2; half >= lanes; half /= 2) {
       if (threadIdx.x >= half && threadIdx.x < 2 * half)
         EACH_LANE(lane) all[lane][threadIdx.x] = sums[lane];
       __syncthreads();
-      if (threadIdx.x < half) EACH_LANE(lane) sums[lane] += all[lane][threadIdx.x + half];
+      if (threadIdx.x < half)
+        EACH_LANE(lane) sums[lane] = Combine()(sums[lane], all[lane][threadIdx.x + half]);
     }
     __syncthreads();
     EACH_LANE(lane) sums[lane] *= scale;

@@ -57,6 +57,13 @@ SIMULATOR_UNARY(sqrt)
 SIMULATOR_UNARY(erf)
 SIMULATOR_UNARY(tanh)
 SIMULATOR_UNARY(fabs)
+SIMULATOR_UNARY(sin)
+SIMULATOR_UNARY(cos)
+SIMULATOR_UNARY(asin)
+SIMULATOR_UNARY(acos)
+SIMULATOR_UNARY(atan)
+SIMULATOR_UNARY(floor)
+SIMULATOR_UNARY(rint)
 
 #define SIMULATOR_BINARY(name)                                                                     \
   extern "C" double name(double, double) noexcept;                                                 \
@@ -65,6 +72,8 @@ SIMULATOR_UNARY(fabs)
     return name##f(x, y);                                                                          \
   }
 SIMULATOR_BINARY(pow)
+SIMULATOR_BINARY(fmod)
+SIMULATOR_BINARY(copysign)
 SIMULATOR_BINARY(fmax)
 
 template <typename T> bool isnan(T x) {
