@@ -43,3 +43,12 @@ lk_status lk_load_library(lk_library *library) {
   pthread_mutex_unlock(&lock);
   return status;
 }
+
+void lk_load_companion(const lk_library *library, const char *file) {
+  void *call = NULL;
+  Dl_info owner;
+  memcpy((void *)&call, library->pointers, sizeof call);
+  if (!dladdr(call, &owner)) return;
+  lk_path path = lk_path_of("%s/%s", lk_parent_of(owner.dli_fname).text, file);
+  if (lk_exists(path.text)) dlopen(path.text, RTLD_NOW);
+}

@@ -24,6 +24,10 @@ typedef struct lk_library {
  * library stays loaded. Any thread may call this; it fails with LK_UNSUPPORTED. */
 lk_status lk_load_library(lk_library *library);
 
+/* Loads `file`, if it lies beside the loaded `library`, so that a search for it by name finds it.
+ */
+void lk_load_companion(const lk_library *library, const char *file);
+
 /* The call's name, without its arguments, for "%.*s". */
 #define LK_NAME_IN(call) (int)strcspn(call, "("), (call)
 

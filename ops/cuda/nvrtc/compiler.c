@@ -36,7 +36,13 @@ static lk_status check(nvrtcResult code, const char *call) {
 #define NVRTC(call) LK_TRY(check(nvrtc.call, #call))
 
 lk_status lk_load_nvrtc(void) {
-  return lk_load_library(&library);
+  int major = 0;
+  int minor = 0;
+  LK_TRY(lk_load_library(&library));
+  NVRTC(nvrtcVersion(&major, &minor));
+  /* NVRTC looks for this only where the system looks, and not in its own folder. */
+  lk_load_companion(&library, lk_path_of("libnvrtc-builtins.so.%d.%d", major, minor).text);
+  return LK_OK;
 }
 
 static lk_status create_program(const char *source, nvrtcProgram *out) {
