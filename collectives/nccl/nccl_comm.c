@@ -84,6 +84,9 @@ static errand *send_errand(lk_nccl_comm *comm, int kind, const void *id) {
 static lk_status load(void) {
   /* By default NCCL connects peers within their first collective, where no deadline can reach. */
   setenv("NCCL_RUNTIME_CONNECT", "0", 0);
+  /* A recording would register its buffers, which can change the order of a sum. A resumed run's
+   * first step is not recorded, and must round as the recorded one did. */
+  setenv("NCCL_GRAPH_REGISTER", "0", 0);
   return lk_load_library(&library);
 }
 
