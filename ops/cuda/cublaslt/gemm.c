@@ -21,6 +21,7 @@ static struct {
 static lk_library library = LK_LIBRARY("libcublasLt.so.13", CALLS, lt);
 
 enum { MAX_WORKSPACE_BYTES = 32 << 20, WORKSPACE_ALIGNMENT = 256, MAX_BATCH = 65535 };
+enum { BIAS_ALIGNMENT = 16 };
 
 static lk_status check(cublasStatus_t code, const char *call) {
   if (code == CUBLAS_STATUS_SUCCESS) return LK_OK;
@@ -241,17 +242,19 @@ static lk_status plan_product(const lk_cuda_request *request, const lk_cuda_tens
   return choose_algorithm(self, tensors, stored);
 }
 
-/* Adds nothing to the kernel unless it succeeds. An epilogue's bias must have the output's type. */
+/* Adds nothing to the kernel unless it succeeds. An epilogue's bias must have the output's type,
+ * and may be read in vectors wherever it lies. */
 static lk_status add_product(const lk_cuda_request *request, const lk_cuda_tensor *operands) {
   lk_cuda_tensor tensors[OPERANDS + 1];
   memcpy(tensors, operands, OPERANDS * sizeof *tensors);
   lk_dtype dtype = tensors[OUT].type.dtype;
-  bool converts = lk_is_present(&tensors[BIAS]) && tensors[BIAS].type.dtype != dtype;
-  if (converts) tensors[BIAS] = lk_cuda_scratch(request, dtype, operands[BIAS].type.shape, NULL);
+  bool copies = lk_is_present(&tensors[BIAS]) &&
+                (tensors[BIAS].type.dtype != dtype || tensors[BIAS].alignment < BIAS_ALIGNMENT);
+  if (copies) tensors[BIAS] = lk_cuda_scratch(request, dtype, operands[BIAS].type.shape, NULL);
 
   product draft = {.handle = request->backend->cublaslt};
   lk_status status = plan_product(request, tensors, &draft);
-  if (status == LK_OK && converts) status = lk_cuda_copy(request, tensors[BIAS], operands[BIAS]);
+  if (status == LK_OK && copies) status = lk_cuda_copy(request, tensors[BIAS], operands[BIAS]);
   product *self = NULL;
   if (status == LK_OK) {
     lk_shape bytes = LK_SHAPE((int64_t)draft.choice.workspaceSize + WORKSPACE_ALIGNMENT);

@@ -246,8 +246,6 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(
     if (chosen.alignments[i] < sim_size(p.layouts[i].type)) return CUBLAS_STATUS_NOT_SUPPORTED;
   if (chosen.workspace > WORKSPACE) chosen.workspace = WORKSPACE;
   chosen.bias_alignment = VECTOR_ALIGNMENT;
-  while ((uintptr_t)p.how.bias % chosen.bias_alignment)
-    chosen.bias_alignment /= 2;
   heuristicResultsArray[0] = (cublasLtMatmulHeuristicResult_t){.workspaceSize = chosen.workspace};
   memcpy(&heuristicResultsArray[0].algo, &chosen, sizeof chosen);
   *returnAlgoCount = 1;
