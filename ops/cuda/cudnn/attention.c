@@ -1,11 +1,13 @@
 /* Fused attention. cuDNN recognizes these two graphs by their exact shape, so the order of their
  * operations, and which values are stored, are not ours to choose. What it refuses, such as fp32,
  * runs as products and a softmax. */
-#include "ops/cuda/cudnn/graph.h"
+#include "ops/cuda/cudnn/calls.h"
 
 #include <math.h>
 
 enum { FEATURE_MULTIPLE = 8, MOST_FEATURES = 128, BLACKWELL = 10 };
+/* The first for CUDA 13. Older ones have the same file name, and faults in these graphs. */
+enum { OLDEST_CUDNN = 91200 };
 
 /* ---- Tensors ---- */
 
@@ -22,6 +24,7 @@ static bool suits(const lk_cuda_tensor *tensor, lk_dtype dtype) {
 /* Reads the operands. Those of rank 4 get sensible strides on their dims of 1, and the others,
  * which are one number per query, a last dim of 1. */
 static lk_status read_operands(const lk_cuda_request *request, int count, lk_cuda_tensor *tensors) {
+  if (lk_cudnn.cudnnGetVersion() < OLDEST_CUDNN) return lk_no_cuda_kernel();
   lk_cuda_operands(request, count, tensors);
   for (lk_cuda_tensor *each = tensors; each < tensors + count; each++) {
     lk_shape *shape = &each->type.shape;

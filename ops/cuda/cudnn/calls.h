@@ -7,7 +7,8 @@
 // clang-format off
 #define LK_CUDNN_CALLS(X) \
   X(cudnnGetErrorString) X(cudnnGetLastErrorString) X(cudnnCreate) X(cudnnDestroy) \
-  X(cudnnSetStream) X(cudnnBackendCreateDescriptor) X(cudnnBackendDestroyDescriptor) \
+  X(cudnnGetVersion) X(cudnnSetStream) \
+  X(cudnnBackendCreateDescriptor) X(cudnnBackendDestroyDescriptor) \
   X(cudnnBackendSetAttribute) X(cudnnBackendGetAttribute) X(cudnnBackendFinalize) \
   X(cudnnBackendExecute)
 // clang-format on
