@@ -5,7 +5,7 @@
 
 #include <math.h>
 
-enum { FEATURE_MULTIPLE = 8, MOST_FEATURES = 128, BLACKWELL = 10 };
+enum { FEATURE_MULTIPLE = 8, MOST_FEATURES = 128, KEY_TILE = 128, HOPPER = 9, BLACKWELL = 10 };
 /* The first for CUDA 13. Older ones have the same file name, and faults in these graphs. */
 enum { OLDEST_CUDNN = 91200 };
 
@@ -153,6 +153,16 @@ static void add_query_gradient(lk_dnn_graph *g, lk_dnn_value dscores, lk_dnn_val
   lk_dnn_pointwise(g, CUDNN_POINTWISE_IDENTITY, 0, 1, &sums, dq);
 }
 
+/* Whether cuDNN's gradient may give a score of 0 to the keys that pad its last tile. A query whose
+ * true scores are all below about -88 then gets NaN. */
+static bool scores_padding(const lk_cuda_request *request, int64_t queries, int64_t keys) {
+  enum { LAST_WITHOUT_MASK = 91500 };
+  if (lk_cudnn.cudnnGetVersion() <= LAST_WITHOUT_MASK) return keys % KEY_TILE != 0;
+  bool is_hidden = request->node->attrs.causal && queries <= keys;
+  return request->backend->gpu.properties.major == HOPPER && keys % KEY_TILE == KEY_TILE / 2 &&
+         !is_hidden;
+}
+
 lk_status lk_cuda_attention_grad(const lk_cuda_request *request) {
   enum { Q, K, V, DY, Y, TOTALS, DQ, DK, DV, OPERANDS };
   const lk_cuda_backend *backend = request->backend;
@@ -161,6 +171,8 @@ lk_status lk_cuda_attention_grad(const lk_cuda_request *request) {
     return lk_no_cuda_kernel();
   lk_cuda_tensor tensors[OPERANDS];
   LK_TRY(read_operands(request, OPERANDS, tensors));
+  if (scores_padding(request, tensors[Q].type.shape.dims[2], tensors[K].type.shape.dims[2]))
+    return lk_no_cuda_kernel();
   lk_dtype low = tensors[Q].type.dtype;
   lk_dnn_graph graph = {.request = request};
   lk_dnn_graph *g = &graph;
