@@ -84,7 +84,13 @@ __forceinline__ void store(T *to, int64_t index, vector<W, N> values) {
   if constexpr (is_present<T>) {
     stored<W, T> raw;
     EACH_LANE(lane) narrow(raw.elements[lane], values[lane]);
-    *(stored<W, T> *)(to + index) = raw;
+    if constexpr (sizeof raw % 16 == 0) {
+#pragma unroll
+      for (int byte = 0; byte < sizeof raw; byte += 16)
+        lk_store_16_bytes((char *)(to + index) + byte, (const unsigned *)((char *)&raw + byte));
+    } else {
+      *(stored<W, T> *)(to + index) = raw;
+    }
   }
 }
 

@@ -104,3 +104,10 @@ inline unsigned short lk_to_f16(float value) {
 inline unsigned short lk_to_bf16(float value) {
   return simulator_hooks->to_bf16(value);
 }
+
+inline void lk_store_16_bytes(void *to, const unsigned *words) {
+  struct alignas(16) piece {
+    unsigned words[4];
+  };
+  *(piece *)to = *(const piece *)words;
+}
