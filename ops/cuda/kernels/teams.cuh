@@ -65,7 +65,7 @@ template <int SIZE> struct team {
 /* ---- Tiles of a matrix whose columns are summed: see lk_tiles ---- */
 
 template <int W> struct tile {
-  int64_t column, first_row, end_row;
+  int64_t column, first_row, row_count;
   int lanes, row_step;
   bool is_inside;
 
@@ -75,9 +75,9 @@ template <int W> struct tile {
     column = (piece * lanes + threadIdx.x % lanes) * W;
     is_inside = column < tiles.columns;
     first_row = blockIdx.y * tiles.part_rows + threadIdx.x / lanes;
-    end_row = (blockIdx.y + 1) * tiles.part_rows;
+    int64_t end_row = (blockIdx.y + 1) * tiles.part_rows;
     if (end_row > tiles.rows) end_row = tiles.rows;
-    if (!is_inside) end_row = 0;
+    row_count = is_inside ? (end_row - first_row + row_step - 1) / row_step : 0;
   }
 
   /* Stores `scale` times the block's sums from `to[start + column]` on. All threads must call it.
@@ -105,8 +105,10 @@ template <int W> struct tile {
   }
 };
 
+/* It counts its turns, so that the loads of several can be under way at once. */
 #define EACH_ROW(row)                                                                              \
-  _Pragma("unroll 2") for (int64_t row = own.first_row; row < own.end_row; row += own.row_step)
+  _Pragma("unroll 2") for (int64_t turn = 0, row = own.first_row; turn < own.row_count;            \
+                           turn++, row += own.row_step)
 
 /* Adds up what store_parts() left, with a warp per column. Returns whether this is the one thread
  * that should store the column's totals. */
