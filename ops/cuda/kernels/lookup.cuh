@@ -87,6 +87,20 @@ template <int W> __forceinline__ void sort_within_tiles(const lk_arguments &a, i
     keys[first + i] = tile[i];
 }
 
+/* Where the sorted keys with the index of key `first` end. */
+__forceinline__ int64_t end_of_equals(const int64_t *keys, int64_t first, int64_t count) {
+  int64_t last = first;
+  auto reaches = [&](int64_t step) {
+    return last + step < count && keys[last + step] >> 32 == keys[first] >> 32;
+  };
+  int64_t step = 1;
+  for (; reaches(step); step *= 2)
+    last += step;
+  for (step /= 2; step > 0; step /= 2)
+    if (reaches(step)) last += step;
+  return last + 1;
+}
+
 template <int W, class Rows, class Table>
 __forceinline__ void add_rows(const lk_arguments &a, Rows *rows, int64_t *keys, Table *table) {
   const lk_lookup_arguments &lookup = a.lookup;
@@ -96,7 +110,10 @@ __forceinline__ void add_rows(const lk_arguments &a, Rows *rows, int64_t *keys, 
   if (own.position > 0 && keys[own.position - 1] >> 32 == index) return;
   int64_t to = (own.table * lookup.dim + index) * lookup.width + own.column;
   vector<W> sums = load<W>(table, to);
-  for (int64_t i = own.position; i < lookup.index_count && keys[i] >> 32 == index; i++) {
+  /* With its end known, the loop over a frequent index's rows can load several at once. */
+  int64_t end = end_of_equals(keys, own.position, lookup.index_count);
+#pragma unroll 8
+  for (int64_t i = own.position; i < end; i++) {
     int64_t row = own.table * lookup.index_count + (keys[i] & 0xFFFFFFFF);
     vector<W> values = load<W>(rows, row * lookup.width + own.column);
     EACH_LANE(lane) sums[lane] += values[lane];
