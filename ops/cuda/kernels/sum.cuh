@@ -13,9 +13,17 @@ __forceinline__ void sum_across_lines(const lk_arguments &a, In *x, Out *sums) {
   int64_t first = locate<1>(job.kept, kept)[0] + own.column;
   vector<W, N> totals;
   EACH_LANE(lane) totals[lane] = Combine::template start<N>();
-  EACH_ROW(line) {
-    vector<W, N> values = load<W, N>(x, first + locate<1>(job.summed, line)[0]);
+  auto add_line = [&](int64_t place) {
+    vector<W, N> values = load<W, N>(x, first + place);
     EACH_LANE(lane) totals[lane] = Combine()(totals[lane], values[lane]);
+  };
+  /* The usual case, a bias's gradient, has no loop between its loads. */
+  if (job.summed.rank == 1) {
+    EACH_ROW(line) add_line(line * job.summed.strides[0][0]);
+  } else {
+#pragma unroll 1
+    for (int64_t turn = 0; turn < own.row_count; turn++)
+      add_line(locate<1>(job.summed, own.first_row + turn * own.row_step)[0]);
   }
   own.template store_sums<Combine>(sums, (blockIdx.y * job.kept.count + kept) * job.tiles.columns,
                                    totals, (N)job.scale);

@@ -103,6 +103,7 @@ __forceinline__ int64_t thread_number() {
 template <int COUNT, int W = 1>
 __forceinline__ vector<COUNT, int64_t> locate(const lk_axes &axes, uint64_t index) {
   vector<COUNT, int64_t> places = {};
+#pragma unroll 1
   for (int axis = 0; axis < axes.rank; axis++) {
     uint64_t rest = axis + 1 < axes.rank ? index / (uint64_t)axes.dims[axis] : 0;
     int64_t position = (int64_t)(index - rest * (uint64_t)axes.dims[axis]) * (axis ? 1 : W);
