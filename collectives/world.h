@@ -1,5 +1,6 @@
 /* The processes of a job, and the transport between them. Processes that can share memory form a
- * group: as a rule, those on one host. Only the thread that created the world may call these. */
+ * group: as a rule, those on one host. Only the thread that created the world may call these,
+ * except where a comment says otherwise. */
 #ifndef LK_COLLECTIVES_WORLD_H
 #define LK_COLLECTIVES_WORLD_H
 
@@ -16,10 +17,11 @@ struct lk_world {
   int rank, size;
   int group, group_count, group_rank, group_size;
   lk_group *groups;
-  int host_rank;   /* Among the processes on this host. */
-  int cores;       /* This process's share of the cores that it may run on. */
-  double patience; /* The longest wait for another process, in seconds. */
-  bool broken;     /* A wait ran out, so no more messages can be trusted to pair up. */
+  int host_rank;           /* Among the processes on this host. */
+  int cores;               /* This process's share of the cores that it may run on. */
+  bool has_background;     /* The same on all. False if the program started MPI for one thread. */
+  _Atomic double patience; /* The longest wait for another process, in seconds. */
+  _Atomic bool broken;     /* A wait ran out, so no more messages can be trusted to pair up. */
   struct lk_mpi *mpi;
 };
 
@@ -34,6 +36,22 @@ lk_status lk_world_require_same(lk_world *world, uint64_t value, const char *wha
 /* Sends and receives at once. A side with no bytes is skipped. */
 lk_status lk_world_exchange(lk_world *world, int to_rank, const void *send, size_t send_bytes,
                             int from_rank, void *receive, size_t receive_bytes);
+
+/* The same for one background thread per process, while training goes on: its messages have a
+ * communicator of their own, and it sleeps rather than spins. It needs `has_background`.
+ *
+ * Messages between two ranks arrive in order, and both sides give the same size. A send returns
+ * only once its receive has begun, so nothing piles up at rank 0. The wait lasts for as long as
+ * the job makes progress, and ends with LK_TIMEOUT otherwise: wrap calls to the file system in
+ * lk_begin_activity(LK_FILING, ...), so that a slow disk counts as progress. A rank whose own work
+ * fails should still send or receive all that it owes. Join the thread before the world ends. */
+lk_status lk_world_exchange_in_background(lk_world *world, int to_rank, const void *send,
+                                          size_t send_bytes, int from_rank, void *receive,
+                                          size_t receive_bytes);
+
+/* Makes every wait of this process for another, now or later, fail with LK_TIMEOUT: for ending a
+ * background thread whose peers are lost. Any thread may call it. */
+void lk_world_give_up(lk_world *world);
 
 /* Sums in place over the groups' leaders, which alone call it. */
 lk_status lk_world_sum_leaders(lk_world *world, double *values, size_t count);

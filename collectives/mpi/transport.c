@@ -29,7 +29,7 @@ lk_status lk_mpi_wait(lk_world *world, MPI_Request *request, const char *for_wha
     int done = 0;
     LK_MPI(MPI_Test(request, &done, MPI_STATUS_IGNORE));
     if (done) return LK_OK;
-  } while (lk_keep_waiting(&deadline));
+  } while (!world->broken && lk_keep_waiting(&deadline));
   world->broken = true;
   return lk_fail(LK_TIMEOUT, "rank %d waited %g s for %s; if that is too short, raise --timeout",
                  world->rank, world->patience, for_what);
@@ -95,8 +95,8 @@ lk_status lk_world_require_same(lk_world *world, uint64_t value, const char *wha
   return lk_world_agree(world, status);
 }
 
-lk_status lk_world_exchange(lk_world *world, int to_rank, const void *send, size_t send_bytes,
-                            int from_rank, void *receive, size_t receive_bytes) {
+static lk_status exchange(lk_world *world, MPI_Comm comm, int to_rank, const void *send,
+                          size_t send_bytes, int from_rank, void *receive, size_t receive_bytes) {
   char sender[32];
   char receiver[32];
   snprintf(sender, sizeof sender, "rank %d", from_rank);
@@ -104,19 +104,35 @@ lk_status lk_world_exchange(lk_world *world, int to_rank, const void *send, size
   for (size_t done = 0; done < LK_MAX(send_bytes, receive_bytes); done += MAX_MESSAGE_BYTES) {
     MPI_Request incoming = MPI_REQUEST_NULL;
     MPI_Request outgoing = MPI_REQUEST_NULL;
-    MPI_Comm comm = world->mpi->all;
     if (done < receive_bytes) {
       int count = (int)LK_MIN(receive_bytes - done, MAX_MESSAGE_BYTES);
       LK_MPI(MPI_Irecv((char *)receive + done, count, MPI_BYTE, from_rank, 0, comm, &incoming));
     }
     if (done < send_bytes) {
       int count = (int)LK_MIN(send_bytes - done, MAX_MESSAGE_BYTES);
-      LK_MPI(MPI_Isend((const char *)send + done, count, MPI_BYTE, to_rank, 0, comm, &outgoing));
+      LK_MPI(MPI_Issend((const char *)send + done, count, MPI_BYTE, to_rank, 0, comm, &outgoing));
     }
     LK_TRY(lk_mpi_wait(world, &incoming, sender));
     LK_TRY(lk_mpi_wait(world, &outgoing, receiver));
   }
   return LK_OK;
+}
+
+lk_status lk_world_exchange(lk_world *world, int to_rank, const void *send, size_t send_bytes,
+                            int from_rank, void *receive, size_t receive_bytes) {
+  return exchange(world, world->mpi->all, to_rank, send, send_bytes, from_rank, receive,
+                  receive_bytes);
+}
+
+lk_status lk_world_exchange_in_background(lk_world *world, int to_rank, const void *send,
+                                          size_t send_bytes, int from_rank, void *receive,
+                                          size_t receive_bytes) {
+  return exchange(world, world->mpi->background, to_rank, send, send_bytes, from_rank, receive,
+                  receive_bytes);
+}
+
+void lk_world_give_up(lk_world *world) {
+  world->broken = true;
 }
 
 lk_status lk_world_sum_leaders(lk_world *world, double *values, size_t count) {

@@ -7,7 +7,7 @@
 #include <mpi.h>
 
 struct lk_mpi {
-  MPI_Comm all, group, leaders;
+  MPI_Comm all, background, group, leaders;
   bool started_here;
 };
 

@@ -28,17 +28,21 @@ static void skip_networks_on_one_host(void) {
 static lk_status start_mpi(lk_world *world, bool is_running) {
   world->mpi = lk_calloc(1, sizeof *world->mpi);
   LK_ALLOCATED(world->mpi);
-  *world->mpi = (struct lk_mpi){MPI_COMM_NULL, MPI_COMM_NULL, MPI_COMM_NULL, false};
+  *world->mpi = (struct lk_mpi){MPI_COMM_NULL, MPI_COMM_NULL, MPI_COMM_NULL, MPI_COMM_NULL, false};
+  int threading = 0;
   if (!is_running) {
     skip_networks_on_one_host();
-    int provided = 0;
-    LK_MPI(MPI_Init_thread(NULL, NULL, MPI_THREAD_FUNNELED, &provided));
+    LK_MPI(MPI_Init_thread(NULL, NULL, MPI_THREAD_MULTIPLE, &threading));
     world->mpi->started_here = true;
   }
   LK_MPI(MPI_Comm_dup(MPI_COMM_WORLD, &world->mpi->all));
   LK_MPI(MPI_Comm_set_errhandler(world->mpi->all, MPI_ERRORS_RETURN));
   LK_MPI(MPI_Comm_rank(world->mpi->all, &world->rank));
   LK_MPI(MPI_Comm_size(world->mpi->all, &world->size));
+  LK_MPI(MPI_Comm_dup(world->mpi->all, &world->mpi->background));
+  LK_MPI(MPI_Query_thread(&threading));
+  LK_MPI(MPI_Allreduce(MPI_IN_PLACE, &threading, 1, MPI_INT, MPI_MIN, world->mpi->all));
+  world->has_background = world->size == 1 || threading == MPI_THREAD_MULTIPLE;
   return LK_OK;
 }
 
@@ -137,7 +141,11 @@ static lk_status create(bool alone, lk_world **out) {
   *out = NULL;
   lk_world *world = lk_calloc(1, sizeof *world);
   LK_ALLOCATED(world);
-  *world = (lk_world){.size = 1, .group_count = 1, .group_size = 1, .patience = startup_patience};
+  *world = (lk_world){.size = 1,
+                      .group_count = 1,
+                      .group_size = 1,
+                      .has_background = true,
+                      .patience = startup_patience};
   lk_status status = join(world, alone);
   if (status != LK_OK) {
     world->broken = true;
@@ -162,6 +170,7 @@ void lk_world_destroy(lk_world *world) {
   if (mpi && !world->broken) {
     if (mpi->leaders != MPI_COMM_NULL) MPI_Comm_free(&mpi->leaders);
     if (mpi->group != MPI_COMM_NULL) MPI_Comm_free(&mpi->group);
+    MPI_Comm_free(&mpi->background);
     MPI_Comm_free(&mpi->all);
     if (mpi->started_here) MPI_Finalize();
   }
