@@ -1,7 +1,6 @@
 #include "checkpoint/json.h"
 
-#include "runtime/file.h"
-
+#include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -9,7 +8,9 @@
 
 lk_status lk_json_parse(const void *text, size_t bytes, const char *path, json_t **out) {
   json_error_t error;
+  errno = 0;
   *out = json_loadb(text, bytes, JSON_REJECT_DUPLICATES, &error);
+  LK_ALLOCATED(*out || errno != ENOMEM);
   LK_REQUIRE(*out, "%s is damaged: %s", path, error.text);
   return LK_OK;
 }
@@ -27,6 +28,7 @@ bool lk_json_is_hash(const json_t *value, uint64_t hash) {
 /* The checksum is the object's last member, so it covers all the bytes before this tail. */
 #define TAIL_FORMAT ",\n  \"checksum\": \"%016" PRIx64 "\"\n}\n"
 enum { TAIL_BYTES = sizeof ",\n  \"checksum\": \"0123456789abcdef\"\n}\n" - 1 };
+enum { MAX_SEALED_BYTES = 32 << 20 };
 
 static void format_tail(char *tail, const void *text, size_t bytes) {
   snprintf(tail, TAIL_BYTES + 1, TAIL_FORMAT, (uint64_t)XXH3_64bits(text, bytes));
@@ -48,8 +50,11 @@ lk_status lk_json_write_sealed(const char *path, json_t *object) {
   return lk_writer_close(&writer, LK_OK);
 }
 
-static lk_status parse_sealed(const lk_mapping *file, const char *path, json_t **out) {
+lk_status lk_json_parse_sealed(const lk_mapping *file, const char *path, json_t **out) {
+  *out = NULL;
   char tail[TAIL_BYTES + 1];
+  LK_REQUIRE(file->bytes <= MAX_SEALED_BYTES, "%s is damaged: it is over %d MiB", path,
+             MAX_SEALED_BYTES >> 20);
   LK_REQUIRE(file->bytes > TAIL_BYTES, "%s is damaged: it is cut short", path);
   size_t bytes = file->bytes - TAIL_BYTES;
   format_tail(tail, file->data, bytes);
@@ -69,7 +74,7 @@ lk_status lk_json_read_sealed(const char *path, json_t **out) {
   *out = NULL;
   lk_mapping file;
   LK_TRY(lk_map_file(path, &file));
-  lk_status status = parse_sealed(&file, path, out);
+  lk_status status = lk_json_parse_sealed(&file, path, out);
   lk_unmap(&file);
   return status;
 }

@@ -2,7 +2,7 @@
 #ifndef LK_CHECKPOINT_JSON_H
 #define LK_CHECKPOINT_JSON_H
 
-#include "runtime/base.h"
+#include "runtime/file.h"
 
 #include <jansson.h>
 
@@ -14,6 +14,7 @@ lk_status lk_json_parse(const void *text, size_t bytes, const char *path, json_t
 enum { LK_FORMAT_VERSION = 1 };
 lk_status lk_json_write_sealed(const char *path, json_t *object);
 lk_status lk_json_read_sealed(const char *path, json_t **out);
+lk_status lk_json_parse_sealed(const lk_mapping *file, const char *path, json_t **out);
 
 /* 16 hex digits, since JSON's numbers cannot hold 64 bits. NULL without memory. */
 json_t *lk_json_hash(uint64_t hash);

@@ -9,15 +9,22 @@
 /* The header's limit is the format's own. */
 enum { MAX_HEADER_BYTES = 100000000, PIECE_FLOATS = 1 << 18 };
 
+lk_status lk_safetensors_parse(lk_safetensors *self) {
+  const char *path = self->path.text;
+  uint64_t length = 0;
+  if (self->file.bytes >= sizeof length) memcpy(&length, self->file.data, sizeof length);
+  LK_REQUIRE(length > 0 && length <= self->file.bytes - sizeof length,
+             "%s is not a safetensors file, or is cut short", path);
+  LK_REQUIRE(length <= MAX_HEADER_BYTES, "%s has a header of over %d bytes", path,
+             MAX_HEADER_BYTES);
+  self->data_start = sizeof length + length;
+  return lk_json_parse(self->file.data + sizeof length, length, path, &self->header);
+}
+
 lk_status lk_safetensors_open(const char *path, lk_safetensors *out) {
   *out = (lk_safetensors){.path = lk_path_of("%s", path)};
   LK_TRY(lk_map_file(path, &out->file));
-  uint64_t length = 0;
-  if (out->file.bytes >= sizeof length) memcpy(&length, out->file.data, sizeof length);
-  LK_REQUIRE(length > 0 && length <= MAX_HEADER_BYTES && length <= out->file.bytes - sizeof length,
-             "%s is not a safetensors file, or is cut short", path);
-  out->data_start = sizeof length + length;
-  return lk_json_parse(out->file.data + sizeof length, length, path, &out->header);
+  return lk_safetensors_parse(out);
 }
 
 void lk_safetensors_close(lk_safetensors *file) {

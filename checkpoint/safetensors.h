@@ -16,6 +16,8 @@ typedef struct lk_safetensors {
 /* Close it even if opening fails. */
 lk_status lk_safetensors_open(const char *path, lk_safetensors *out);
 void lk_safetensors_close(lk_safetensors *file);
+/* The second half of opening, for one whose path and bytes are set. */
+lk_status lk_safetensors_parse(lk_safetensors *self);
 
 /* Refuses a tensor that is missing, not of floats, or not of `shape`. The data is the mapping's,
  * and may not be aligned. */

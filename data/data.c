@@ -30,6 +30,7 @@ const lk_array *lk_find_array(const lk_data *data, const char *name) {
 static lk_status add_array(lk_data *data, const char *name, lk_status parsed,
                            const lk_tensor *tensor) {
   if (parsed != LK_OK && parsed != LK_INVALID) return parsed;
+  LK_REQUIRE(data->array_count < LK_MAX_ARRAYS, "the data has more than %d arrays", LK_MAX_ARRAYS);
   lk_array array = {lk_arena_format(&data->arena, "%s", name), *tensor,
                     parsed == LK_OK ? NULL
                                     : lk_arena_format(&data->arena, "%s", lk_error_message())};
@@ -62,7 +63,7 @@ static lk_status map_file(lk_data *data, const char *path, lk_mapping *out) {
   return LK_OK;
 }
 
-static lk_status parse_array(lk_mapping bytes, lk_arena *arena, lk_tensor *out) {
+lk_status lk_parse_array(lk_mapping bytes, lk_arena *arena, lk_tensor *out) {
   if (lk_is_gzip(bytes)) LK_TRY(lk_gunzip(bytes, arena, &bytes));
   if (lk_is_npy(bytes)) return lk_parse_npy(bytes, arena, out);
   if (lk_is_idx(bytes)) return lk_parse_idx(bytes, arena, out);
@@ -74,7 +75,7 @@ static lk_status parse_array(lk_mapping bytes, lk_arena *arena, lk_tensor *out) 
 static lk_status read_array(lk_data *data, const char *path, lk_tensor *out) {
   lk_mapping bytes = {0};
   LK_TRY(map_file(data, path, &bytes));
-  return lk_context(parse_array(bytes, &data->arena, out), "%s", path);
+  return lk_context(lk_parse_array(bytes, &data->arena, out), "%s", path);
 }
 
 /* The length of the array's name in a file's, or 0 if the file is no array. */

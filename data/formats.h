@@ -5,8 +5,11 @@
 
 #include "data/data.h"
 
-/* No compressed array may claim to be more times its packed size; deflate's own limit is 1032. */
-enum { LK_MAX_EXPANSION = 1100 };
+/* No file may claim to unpack to more times its size; deflate's own limit is 1032. */
+enum { LK_MAX_EXPANSION = 1100, LK_MAX_ARRAYS = 4096 };
+
+/* .npy or IDX by its content, and gzipped or not. */
+lk_status lk_parse_array(lk_mapping bytes, lk_arena *arena, lk_tensor *out);
 
 bool lk_is_npy(lk_mapping bytes);
 lk_status lk_parse_npy(lk_mapping bytes, lk_arena *arena, lk_tensor *out);

@@ -40,8 +40,6 @@ static lk_status unpack(zip_file_t *file, size_t size, lk_arena *arena, lk_mappi
 
 static lk_status parse_entry(const archive *from, const zip_stat_t *entry, lk_arena *arena,
                              lk_tensor *out) {
-  LK_REQUIRE(entry->size / LK_MAX_EXPANSION <= from->bytes.bytes,
-             "it claims to unpack to more than %d times the file", LK_MAX_EXPANSION);
   zip_file_t *file = zip_fopen_index(from->zip, entry->index, 0);
   LK_REQUIRE(file, "%s", zip_strerror(from->zip));
   lk_mapping bytes = {0};
@@ -52,7 +50,21 @@ static lk_status parse_entry(const archive *from, const zip_stat_t *entry, lk_ar
   return status == LK_OK ? lk_parse_npy(bytes, arena, out) : status;
 }
 
+/* Entries may overlap in the file, so the limit is on their sum. */
+static lk_status check_expansion(const archive *from) {
+  zip_uint64_t room = (zip_uint64_t)from->bytes.bytes * LK_MAX_EXPANSION;
+  for (zip_int64_t index = 0; index < zip_get_num_entries(from->zip, 0); index++) {
+    zip_stat_t entry;
+    if (zip_stat_index(from->zip, (zip_uint64_t)index, 0, &entry) != 0) continue;
+    LK_REQUIRE(entry.size <= room, "%s claims to unpack to more than %d times its size", from->path,
+               LK_MAX_EXPANSION);
+    room -= entry.size;
+  }
+  return LK_OK;
+}
+
 static lk_status parse_entries(const archive *from, lk_data *data, lk_array_found *found) {
+  LK_TRY(check_expansion(from));
   for (zip_int64_t index = 0; index < zip_get_num_entries(from->zip, 0); index++) {
     zip_stat_t entry;
     LK_REQUIRE(zip_stat_index(from->zip, (zip_uint64_t)index, 0, &entry) == 0, "%s: %s", from->path,

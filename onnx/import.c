@@ -8,7 +8,7 @@
 
 typedef struct importer {
   lk_graph *g;
-  lk_path folder;
+  lk_external_data files;
   lk_survey survey;
   int opset;
   json_t *values;  /* By name. One that cannot be read has the reason in place of its id. */
@@ -51,7 +51,7 @@ static lk_status add_stored(importer *self, const char *name, const lk_tensor *t
 
 static lk_status import_initializer(importer *self, const Pb__Tensor *proto) {
   lk_tensor tensor;
-  LK_TRY(lk_decode_tensor(proto, self->folder.text, self->g->arena, &tensor));
+  LK_TRY(lk_decode_tensor(proto, &self->files, self->g->arena, &tensor));
   return add_stored(self, proto->name, &tensor);
 }
 
@@ -86,7 +86,7 @@ static lk_status import_constant(importer *self, const Pb__Node *node) {
   Pb__Attribute *value = node->attributes[0];
   lk_tensor tensor = {{.dtype = strstr(value->name, "int") ? LK_I64 : LK_F32}, NULL};
   if (value->tensor) {
-    LK_TRY(lk_decode_tensor(value->tensor, self->folder.text, self->g->arena, &tensor));
+    LK_TRY(lk_decode_tensor(value->tensor, &self->files, self->g->arena, &tensor));
   } else if (strcmp(value->name, "value_int") == 0 || strcmp(value->name, "value_float") == 0) {
     tensor.data = tensor.type.dtype == LK_I64 ? (void *)&value->integer : (void *)&value->real;
   } else if (strcmp(value->name, "value_ints") == 0 || strcmp(value->name, "value_floats") == 0) {
@@ -186,7 +186,6 @@ static lk_status read_opset(const Pb__Model *model, int *out) {
 }
 
 static lk_status import_model(importer *self, const Pb__Model *model) {
-  LK_REQUIRE(model && model->graph, "it is not an ONNX file, or is cut short");
   const Pb__Graph *graph = model->graph;
   LK_TRY(read_opset(model, &self->opset));
   LK_TRY(lk_survey_model(model, &self->survey));
@@ -209,19 +208,15 @@ static lk_status import_model(importer *self, const Pb__Model *model) {
   return lk_graph_status(self->g);
 }
 
-lk_status lk_onnx_load(const char *path, lk_graph **out) {
+lk_status lk_onnx_parse(const char *path, lk_mapping file, const lk_mapping *external,
+                        lk_graph **out) {
   *out = NULL;
-  lk_mapping file;
-  LK_TRY(lk_map_file(path, &file));
-  importer self = {.folder = lk_parent_of(path), .values = json_object(), .missing = json_object()};
+  importer self = {.files = {path, external}, .values = json_object(), .missing = json_object()};
   lk_status status = lk_graph_create(&self.g);
-  const Pb__Model *model = NULL;
-  if (status == LK_OK) {
-    ProtobufCAllocator allocator = lk_proto_allocator(self.g->arena);
-    model = pb__model__unpack(&allocator, file.bytes, file.data);
-  }
-  lk_unmap(&file);
+  Pb__Model *model = NULL;
+  if (status == LK_OK) status = lk_unpack_model(file, self.g->arena, &model);
   if (status == LK_OK) status = import_model(&self, model);
+  lk_external_close(&self.files);
   json_decref(self.values);
   json_decref(self.missing);
   json_decref(self.survey.roles);
@@ -231,4 +226,13 @@ lk_status lk_onnx_load(const char *path, lk_graph **out) {
   }
   *out = self.g;
   return LK_OK;
+}
+
+lk_status lk_onnx_load(const char *path, lk_graph **out) {
+  *out = NULL;
+  lk_mapping file;
+  LK_TRY(lk_map_file(path, &file));
+  lk_status status = lk_onnx_parse(path, file, NULL, out);
+  lk_unmap(&file);
+  return status;
 }

@@ -1,7 +1,5 @@
 #include "onnx/proto.h"
 
-#include "runtime/file.h"
-
 #include <stdlib.h>
 
 static void *allocate(void *arena, size_t bytes) {
@@ -12,6 +10,33 @@ static void leave_to_arena(void *arena, void *memory) {}
 
 ProtobufCAllocator lk_proto_allocator(lk_arena *arena) {
   return (ProtobufCAllocator){allocate, leave_to_arena, arena};
+}
+
+typedef struct budget {
+  lk_arena *arena;
+  size_t pieces;
+  bool ran_out;
+} budget;
+
+static void *allocate_within(void *context, size_t bytes) {
+  budget *self = context;
+  void *memory = ++self->pieces <= LK_MAX_ONNX_PIECES ? allocate(self->arena, bytes) : NULL;
+  self->ran_out |= !memory;
+  return memory;
+}
+
+lk_status lk_unpack_model(lk_mapping file, lk_arena *arena, Pb__Model **out) {
+  LK_REQUIRE(file.bytes <= INT32_MAX, "it is over 2 GiB: export its weights as external data");
+  budget limit = {.arena = arena};
+  ProtobufCAllocator allocator = {allocate_within, leave_to_arena, &limit};
+  *out = pb__model__unpack(&allocator, file.bytes, file.data);
+  LK_REQUIRE(limit.pieces <= LK_MAX_ONNX_PIECES, "it has more than %d names, lists and messages",
+             LK_MAX_ONNX_PIECES);
+  LK_ALLOCATED(!limit.ran_out);
+  LK_REQUIRE(*out && (*out)->graph, "it is not an ONNX file, or is cut short");
+  LK_REQUIRE((*out)->graph->n_nodes <= LK_MAX_ONNX_NODES, "it has more than %d nodes",
+             LK_MAX_ONNX_NODES);
+  return LK_OK;
 }
 
 static const int32_t codes[LK_DTYPE_COUNT] = {
@@ -60,13 +85,6 @@ bool lk_is_training_norm(const Pb__Node *node) {
   return lk_integer_attribute(node, "training_mode", node->n_outputs > 1) != 0;
 }
 
-/* The rule is on the name, as in ONNX's own loader: links are followed, since model caches use
- * them. */
-static bool stays_in_folder(const char *location) {
-  lk_path framed = lk_path_of("/%s/", location);
-  return location[0] != '/' && !strstr(framed.text, "/../");
-}
-
 /* Leaves `*out` alone if the entry is absent. */
 static lk_status read_size(const Pb__Tensor *proto, const char *key, size_t *out) {
   const char *text = lk_find_entry(proto->n_external_data, proto->external_data, key);
@@ -77,28 +95,17 @@ static lk_status read_size(const Pb__Tensor *proto, const char *key, size_t *out
   return LK_OK;
 }
 
-static lk_status read_external(const Pb__Tensor *proto, const char *folder, lk_arena *arena,
+static lk_status read_external(const Pb__Tensor *proto, lk_external_data *files, lk_arena *arena,
                                lk_tensor *out) {
   const char *location = lk_find_entry(proto->n_external_data, proto->external_data, "location");
-  LK_REQUIRE(folder && location, "its data is external, where none can be");
-  LK_REQUIRE(stays_in_folder(location), "its data, '%s', lies outside the model's folder",
-             location);
+  LK_REQUIRE(files && location, "its data is external, where none can be");
   size_t bytes = lk_type_bytes(&out->type);
   size_t offset = 0;
   size_t length = bytes;
   LK_TRY(read_size(proto, "offset", &offset));
   LK_TRY(read_size(proto, "length", &length));
   LK_REQUIRE(length == bytes, "its external data has the wrong length");
-
-  lk_path path = lk_path_of("%s/%s", folder, location);
-  lk_mapping file;
-  LK_TRY(lk_map_file(path.text, &file));
-  bool fits = offset <= file.bytes && bytes <= file.bytes - offset;
-  out->data = fits ? lk_arena_copy(arena, file.data + offset, bytes) : NULL;
-  lk_unmap(&file);
-  LK_REQUIRE(fits, "%s is cut short", path.text);
-  LK_ALLOCATED(out->data);
-  return LK_OK;
+  return lk_external_read(files, location, offset, bytes, arena, &out->data);
 }
 
 /* The typed field that holds a tensor without raw data. */
@@ -117,7 +124,7 @@ static lk_tensor listed_elements(const Pb__Tensor *proto, lk_dtype dtype) {
   }
 }
 
-lk_status lk_decode_tensor(const Pb__Tensor *proto, const char *folder, lk_arena *arena,
+lk_status lk_decode_tensor(const Pb__Tensor *proto, lk_external_data *files, lk_arena *arena,
                            lk_tensor *out) {
   *out = (lk_tensor){.type.dtype = lk_dtype_from_onnx(proto->data_type)};
   if (out->type.dtype == LK_NO_DTYPE)
@@ -127,7 +134,7 @@ lk_status lk_decode_tensor(const Pb__Tensor *proto, const char *folder, lk_arena
     out->type.shape.dims[out->type.shape.rank++] = proto->dims[axis];
   LK_TRY(lk_shape_check(&out->type.shape));
   LK_REQUIRE(lk_shape_is_known(&out->type.shape), "it has a negative dim");
-  if (proto->data_location == LK_DATA_IS_EXTERNAL) return read_external(proto, folder, arena, out);
+  if (proto->data_location == LK_DATA_IS_EXTERNAL) return read_external(proto, files, arena, out);
 
   lk_tensor listed = listed_elements(proto, out->type.dtype);
   bool is_raw = proto->raw_data.len > 0;

@@ -2,6 +2,7 @@
 #ifndef LK_ONNX_PROTO_H
 #define LK_ONNX_PROTO_H
 
+#include "onnx/external.h"
 #include "ops/ops.h"
 
 #include <schema.pb-c.h>
@@ -28,6 +29,12 @@ enum { LK_DATA_IS_EXTERNAL = 1 };
 /* Unpacks messages into `arena`. */
 ProtobufCAllocator lk_proto_allocator(lk_arena *arena);
 
+/* Two bytes of a file can stand for a message of 200, so its size alone is no limit. */
+enum { LK_MAX_ONNX_NODES = 500000, LK_MAX_ONNX_PIECES = 16000000 };
+
+/* Unpacks a whole file, which must have a graph and be within the limits. */
+lk_status lk_unpack_model(lk_mapping file, lk_arena *arena, Pb__Model **out);
+
 /* LK_NO_DTYPE for a type that Lockstep lacks. */
 lk_dtype lk_dtype_from_onnx(int64_t code);
 int32_t lk_dtype_to_onnx(lk_dtype dtype);
@@ -47,9 +54,9 @@ static inline bool lk_is_standard_domain(const char *domain) {
 /* Whether a BatchNormalization node uses the batch's statistics. */
 bool lk_is_training_norm(const Pb__Node *node);
 
-/* The data is the message's own, or else in `arena`. External data is read from `folder`, and
+/* The data is the message's own, or else in `arena`. External data is read from `files`, and
  * refused if that is NULL. */
-lk_status lk_decode_tensor(const Pb__Tensor *proto, const char *folder, lk_arena *arena,
+lk_status lk_decode_tensor(const Pb__Tensor *proto, lk_external_data *files, lk_arena *arena,
                            lk_tensor *out);
 
 #endif

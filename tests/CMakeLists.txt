@@ -28,6 +28,12 @@ foreach(source ${programs})
   add_lockstep_test(${name} ${name} CUDA_VISIBLE_DEVICES=-1)
 endforeach()
 target_sources(test_ops PRIVATE op_cases.c)
+target_sources(test_readers PRIVATE fuzz/readers.c)
+
+if(LOCKSTEP_FUZZ)
+  add_executable(fuzz_reader fuzz/entry.c fuzz/readers.c ${objects})
+  target_link_libraries(fuzz_reader PRIVATE lockstep_context -fsanitize=fuzzer)
+endif()
 
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   foreach(limit SSE41 AVX2 AVX512_CORE)

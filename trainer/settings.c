@@ -54,7 +54,7 @@ lk_status lk_parse_choice(const lk_setting *setting, const char *text, int *out)
   return lk_fail(LK_INVALID, "it must be one of %s", setting->info.argument);
 }
 
-static lk_status check_range(const lk_setting *setting, double value) {
+lk_status lk_check_range(const lk_setting *setting, double value) {
   LK_REQUIRE(value >= setting->least, "it must be at least %g", setting->least);
   LK_REQUIRE(value <= setting->most, "it must be %s %g",
              setting->kind == LK_PAIR ? "below" : "at most", setting->most);
@@ -73,7 +73,7 @@ static lk_status parse_numbers(const lk_setting *setting, const char *text, int 
     freelocale(plain);
     LK_REQUIRE(end != text && *end == (i + 1 < count ? ',' : '\0'), "it must be %s",
                count == 1 ? "a number" : "two numbers with a comma between");
-    LK_TRY(check_range(setting, values[i]));
+    LK_TRY(lk_check_range(setting, values[i]));
     text = end + 1;
   }
   memcpy(out, values, (size_t)count * sizeof *out);
@@ -86,7 +86,7 @@ static lk_status parse_integer(const lk_setting *setting, const char *text, int6
   int64_t value = strtoll(text, &end, 10);
   LK_REQUIRE(end != text && *end == '\0', "it must be a whole number");
   LK_REQUIRE(errno == 0, "it is too large");
-  LK_TRY(check_range(setting, (double)value));
+  LK_TRY(lk_check_range(setting, (double)value));
   *out = value;
   return LK_OK;
 }

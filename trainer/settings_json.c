@@ -30,6 +30,22 @@ static json_t *to_json(const lk_setting *setting, const lk_settings *settings) {
   }
 }
 
+/* Some defaults lie outside the range that a user may give. */
+static lk_status check_stored(const lk_setting *setting, const json_t *value) {
+  if (setting->kind != LK_INTEGER && setting->kind != LK_NUMBER && setting->kind != LK_PAIR)
+    return LK_OK;
+  json_t *usual = to_json(setting, &lk_default_settings);
+  LK_ALLOCATED(usual);
+  bool is_usual = json_equal(usual, value);
+  json_decref(usual);
+  if (is_usual) return LK_OK;
+  if (setting->kind == LK_INTEGER)
+    return lk_check_range(setting, (double)json_integer_value(value));
+  if (setting->kind == LK_NUMBER) return lk_check_range(setting, json_number_value(value));
+  LK_TRY(lk_check_range(setting, json_number_value(json_array_get(value, 0))));
+  return lk_check_range(setting, json_number_value(json_array_get(value, 1)));
+}
+
 static lk_status from_json(const lk_setting *setting, const json_t *value, lk_settings *settings) {
   void *field = (char *)settings + setting->offset;
   double *numbers = field;
@@ -96,6 +112,7 @@ lk_status lk_settings_inherit(lk_settings *settings, const json_t *stored, bool 
     bool is_fixed = must_match && !(setting->info.uses & LK_IN_RESUME);
     if (!value || (is_length && has_length) || (is_given && !is_fixed)) continue;
     if (is_given) LK_TRY(require_match(setting, settings, value));
+    LK_TRY(lk_context(check_stored(setting, value), "the run's --%s", setting->info.name));
     LK_TRY(from_json(setting, value, settings));
   }
   return LK_OK;

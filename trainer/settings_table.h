@@ -30,5 +30,6 @@ extern const lk_settings lk_default_settings;
 /* Word `index` of a choice, which is not terminated; NULL past the last. */
 const char *lk_choice_at(const lk_setting *setting, int index, size_t *length);
 lk_status lk_parse_choice(const lk_setting *setting, const char *text, int *out);
+lk_status lk_check_range(const lk_setting *setting, double value);
 
 #endif

@@ -1,0 +1,17 @@
+#!/bin/sh
+# Fuzzes the readers named, or all, for FUZZ_SECONDS each under a memory cap. Needs clang with
+# libFuzzer, and a built test_readers for the seeds. Findings land in build/fuzz/.
+set -eu
+cd "$(dirname "$0")/../.."
+work=$PWD/build/fuzz
+
+.deps/bin/cmake --preset fuzz --log-level=WARNING
+.deps/bin/cmake --build "$work" --target fuzz_reader
+LOCKSTEP_FUZZ_SEEDS=$work/corpus build/bin/test_readers
+
+[ $# -gt 0 ] || set -- npy idx npz safetensors state onnx
+for reader; do
+  LOCKSTEP_FUZZ_READER=$reader ASAN_OPTIONS=allocator_may_return_null=1 \
+    "$work/bin/fuzz_reader" -max_total_time="${FUZZ_SECONDS:-600}" -rss_limit_mb=2048 -timeout=60 \
+    -print_final_stats=1 -artifact_prefix="$work/$reader-" "$work/corpus/$reader"
+done
