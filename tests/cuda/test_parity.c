@@ -50,22 +50,28 @@ static void expect_like_cpu(int ranks, const char *options, lk_dtype precision) 
   expect_near(weight_gap("gpu", "cpu"), 0, tolerance);
 }
 
-static void check_model(const lk_graph *model, samples set) {
+static int ranks_of(void **state) {
+  return *(const int *)*state;
+}
+
+static void check_model(int ranks, const lk_graph *model, samples set) {
   save_job(model, set);
   train(WITHOUT_MPIRUN, "cpu", "--device cpu");
-  expect_like_cpu(WITHOUT_MPIRUN, "", LK_F32);
-  expect_like_cpu(2, "", LK_F32);
-  expect_like_cpu(2, "--strategy all-reduce --bucket-mb 0", LK_F32);
-  expect_like_cpu(WITHOUT_MPIRUN, "--precision bf16 --nondeterministic", LK_BF16);
-  expect_like_cpu(2, "--precision bf16 --bucket-mb 0.002", LK_BF16);
+  expect_like_cpu(ranks, "", LK_F32);
+  if (ranks == WITHOUT_MPIRUN) {
+    expect_like_cpu(ranks, "--precision bf16 --nondeterministic", LK_BF16);
+  } else {
+    expect_like_cpu(ranks, "--strategy all-reduce --bucket-mb 0", LK_F32);
+    expect_like_cpu(ranks, "--precision bf16 --bucket-mb 0.002", LK_BF16);
+  }
 }
 
 static void a_residual_net_matches(void **state) {
-  check_model(residual_net(lk_gelu), labelled_images(SAMPLES));
+  check_model(ranks_of(state), residual_net(lk_gelu), labelled_images(SAMPLES));
 }
 
 static void an_se_resnext_matches(void **state) {
-  check_model(se_resnext(lk_gelu), labelled_images(SAMPLES));
+  check_model(ranks_of(state), se_resnext(lk_gelu), labelled_images(SAMPLES));
 }
 
 /* Sequences have differing lengths, and ignored labels behind their ends. */
@@ -83,7 +89,7 @@ static lk_graph *small_decoder(void) {
 }
 
 static void a_decoder_matches(void **state) {
-  check_model(small_decoder(), padded_tokens());
+  check_model(ranks_of(state), small_decoder(), padded_tokens());
 }
 
 static void clipping_and_accumulation_match(void **state) {
@@ -109,13 +115,13 @@ static void check_resume(int ranks, const char *precision) {
 }
 
 static void every_precision_resumes_bit_for_bit(void **state) {
+  int ranks = ranks_of(state);
   save_job(residual_net(lk_relu), labelled_images(SAMPLES));
-  check_resume(WITHOUT_MPIRUN, "fp32");
-  check_resume(2, "bf16");
-  check_resume(2, "fp16");
+  check_resume(ranks, ranks == WITHOUT_MPIRUN ? "fp32" : "bf16");
+  check_resume(ranks, "fp16");
   save_job(small_decoder(), padded_tokens());
-  check_resume(WITHOUT_MPIRUN, "bf16");
-  check_resume(2, "fp16");
+  if (ranks == WITHOUT_MPIRUN) check_resume(ranks, "bf16");
+  check_resume(ranks, "fp16");
   expect_contains(text_of("halves/checkpoints/step-00000003/state.json"), "\"loss_scaler\"");
   assert_string_equal(text_of("halves/checkpoints/step-00000008/state.json"),
                       text_of("whole/checkpoints/step-00000008/state.json"));
@@ -125,7 +131,8 @@ static void checkpoints_move_between_devices(void **state) {
   save_job(residual_net(lk_gelu), labelled_images(SAMPLES));
   train(WITHOUT_MPIRUN, "cpu", "--device cpu");
   train(3, "moved", "--device cpu --stop-after 2");
-  expect_contains(lockstep_output(2, "resume @moved --device auto --stop-after 6"), "on the GPU");
+  expect_contains(lockstep_output(ranks_of(state), "resume @moved --device auto --stop-after 6"),
+                  "on the GPU");
   expect_contains(lockstep_output(WITHOUT_MPIRUN, "resume @moved --device cpu"), "on the CPU");
   expect_same_losses(history_of("moved"), history_of("cpu"), 1e-4);
   expect_near(weight_gap("moved", "cpu"), 0, 1e-4);
@@ -136,11 +143,12 @@ static void evaluation_and_prediction_match(void **state) {
   train(WITHOUT_MPIRUN, "run", "--device cpu");
   const char *on_cpu =
       lockstep_output(WITHOUT_MPIRUN, "eval @run --data @data --json --device cpu");
-  const char *on_gpu = lockstep_output(2, "eval @run --data @data --json --device cuda --batch 4");
+  const char *on_gpu =
+      lockstep_output(ranks_of(state), "eval @run --data @data --json --device cuda --batch 4");
   expect_near(number_in(on_gpu, "loss"), number_in(on_cpu, "loss"), 1e-5);
   expect_near(number_in(on_gpu, "accuracy"), number_in(on_cpu, "accuracy"), 0);
   lk_tensor want = logits_of(WITHOUT_MPIRUN, "@run --device cpu");
-  lk_tensor got = logits_of(2, "@run --device cuda");
+  lk_tensor got = logits_of(ranks_of(state), "@run --device cuda");
   expect_same_tensor("logits", &got, &want, tolerance_of(LK_F32));
 }
 
@@ -196,19 +204,25 @@ static void an_overflow_on_one_rank_skips_the_step_on_all(void **state) {
   expect_near(weight_gap("gpu", "cpu"), 0, tolerance_of(LK_F16));
 }
 
+/* A name starts with the part of tools/check-gpu.sh that picks the test. */
+#define IN_PART(part, ranks, function) {part ": " #function, function, NULL, clean_up, &(ranks)}
+#define ON_ONE_AND_TWO(part, function) IN_PART(part, one, function), IN_PART("ranks", two, function)
+
 int main(void) {
+  static int one = WITHOUT_MPIRUN;
+  static int two = 2;
   const struct CMUnitTest tests[] = {
-      TEST(a_residual_net_matches),
-      TEST(an_se_resnext_matches),
-      TEST(a_decoder_matches),
-      TEST(clipping_and_accumulation_match),
-      TEST(unsynced_batch_norm_matches),
-      TEST(every_precision_resumes_bit_for_bit),
-      TEST(checkpoints_move_between_devices),
-      TEST(evaluation_and_prediction_match),
-      TEST(fp16_learns_as_fp32_does),
-      TEST(fp16_statistics_count_past_its_largest_number),
-      TEST(an_overflow_on_one_rank_skips_the_step_on_all),
+      ON_ONE_AND_TWO("parity", a_residual_net_matches),
+      ON_ONE_AND_TWO("parity", an_se_resnext_matches),
+      ON_ONE_AND_TWO("parity", a_decoder_matches),
+      IN_PART("ranks", two, clipping_and_accumulation_match),
+      IN_PART("ranks", two, unsynced_batch_norm_matches),
+      ON_ONE_AND_TWO("resume", every_precision_resumes_bit_for_bit),
+      ON_ONE_AND_TWO("resume", checkpoints_move_between_devices),
+      ON_ONE_AND_TWO("parity", evaluation_and_prediction_match),
+      IN_PART("parity", one, fp16_learns_as_fp32_does),
+      IN_PART("parity", one, fp16_statistics_count_past_its_largest_number),
+      IN_PART("ranks", two, an_overflow_on_one_rank_skips_the_step_on_all),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
 }
