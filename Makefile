@@ -3,8 +3,15 @@ PRESET ?= release
 PREFIX ?= /usr/local
 CMAKE_FLAGS ?=
 CMAKE := .deps/bin/cmake
+CONFIGURE = $(CMAKE) --preset $(PRESET) --log-level=WARNING $(CMAKE_FLAGS)
+BUILD = build$(if $(filter-out release,$(PRESET)),/$(PRESET))
+CUDA_PURPOSE := run
 
-.PHONY: all configure test demo lint parity bench install clean
+ifneq ($(words $(CURDIR)),1)
+$(error The path "$(CURDIR)" has a space, which conda's pkg-config cannot handle. Move the checkout to a path without one)
+endif
+
+.PHONY: all configure configure-cuda cuda test test-cuda bundle demo lint parity bench install clean
 
 all: configure
 	$(CMAKE) --build --preset $(PRESET) --target lockstep_command fashion_net
@@ -12,6 +19,21 @@ all: configure
 test: configure
 	$(CMAKE) --build --preset $(PRESET)
 	.deps/bin/ctest --preset $(PRESET)
+
+cuda: configure-cuda
+	$(MAKE) all
+
+# The compiler's check runs apart, so that its report of register spills is shown.
+test-cuda:
+	$(MAKE) configure-cuda PRESET=sanitize CUDA_PURPOSE=test
+	$(CMAKE) --build --preset cuda
+	.deps/bin/ctest --preset cuda
+	.deps/bin/ctest --preset cuda-spills
+
+bundle:
+	$(MAKE) configure-cuda PRESET=release
+	$(CMAKE) --build --preset bundle
+	tools/make-bundle.sh
 
 demo: all
 	examples/demo.sh
@@ -34,9 +56,16 @@ clean:
 	rm -rf build
 
 configure: .deps/installed
-	$(CMAKE) --preset $(PRESET) --log-level=WARNING $(CMAKE_FLAGS)
+	$(CONFIGURE)
+
+# The first pass lists what the machine lacks. An existing .cuda/ is kept up to date.
+configure-cuda: .deps/installed
+	$(CONFIGURE) -DLOCKSTEP_CUDA=AUTO
+	if [ -s $(BUILD)/cuda-missing-to-$(CUDA_PURPOSE) ] || [ -d .cuda ]; then $(MAKE) .cuda/installed; fi
+	$(CONFIGURE) -DLOCKSTEP_CUDA=ON
 
 .deps/installed: environment.yml
+.cuda/installed: cuda-environment.yml
 .lint/installed: .ci/environment.yml
 .bench/export/installed: bench/environment.yml
 .bench/peer/installed: bench/peer-environment.yml
