@@ -36,9 +36,9 @@ typedef struct lk_bucket {
 } lk_bucket;
 
 typedef struct lk_slot {
-  int bucket;    /* -1 for a weight that is not trained. */
-  size_t offset; /* In elements of its bucket, or of LK_UNTRAINED. */
-bool is_statistic; /* A buffer that a step updates. */
+  int bucket;        /* -1 for a weight that is not trained. */
+  size_t offset;     /* In elements of its bucket, or of LK_UNTRAINED. */
+  bool is_statistic; /* A buffer that a step updates. */
 } lk_slot;
 
 typedef struct lk_state_layout {

@@ -202,7 +202,8 @@ lk_status lk_state_read(const lk_state *state, int weight, lk_region region, lk_
   return LK_OK;
 }
 
-static lk_status count_faults(const lk_state *state, int replica, lk_location where, size_t count, size_t *faults) {
+static lk_status count_faults(const lk_state *state, int replica, lk_location where, size_t count,
+                              size_t *faults) {
   const float *values = (const float *)address_of(state, replica, where);
   for (size_t at = 0; at < count; at += PIECE_FLOATS) {
     size_t length = LK_MIN(count - at, PIECE_FLOATS);
@@ -217,14 +218,17 @@ lk_status lk_state_is_finite(const lk_state *state, const lk_graph *model, bool 
   size_t faults = 0;
   for (int replica = 0; replica < state->replicas; replica++) {
     const lk_state_layout *layout = &state->layouts[replica];
-    for (const lk_bucket *bucket = layout->buckets; bucket < layout->buckets + layout->bucket_count; bucket++) {
+    for (const lk_bucket *bucket = layout->buckets; bucket < layout->buckets + layout->bucket_count;
+         bucket++) {
       lk_range own = lk_own_shard(comm_of(state, replica), bucket->count);
-      LK_TRY(count_faults(state, replica, lk_bucket_location(bucket, LK_MASTER, own.begin), lk_range_size(own), &faults));
+      LK_TRY(count_faults(state, replica, lk_bucket_location(bucket, LK_MASTER, own.begin),
+                          lk_range_size(own), &faults));
     }
   }
   for (int weight = 0; weight < model->weight_count; weight++)
     if (state->layouts->slots[weight].is_statistic)
-      LK_TRY(count_faults(state, 0, lk_weight_location(state->layouts, weight), lk_elements(&model->weights[weight].shape), &faults));
+      LK_TRY(count_faults(state, 0, lk_weight_location(state->layouts, weight),
+                          lk_elements(&model->weights[weight].shape), &faults));
   *out = faults == 0;
   return LK_OK;
 }

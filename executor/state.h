@@ -38,7 +38,8 @@ lk_status lk_state_write(const lk_state *state, int weight, lk_region region,
 lk_status lk_state_read(const lk_state *state, int weight, lk_region region, lk_range range,
                         float *out);
 
-/* Looks at the shards of the trained weights that this process's replicas own, and at the running statistics. Other buffers may hold infinities on purpose, as masks do. */
+/* Looks at the shards of the trained weights that this process's replicas own, and at the running
+ * statistics. Other buffers may hold infinities on purpose, as masks do. */
 lk_status lk_state_is_finite(const lk_state *state, const lk_graph *model, bool *out);
 
 #endif

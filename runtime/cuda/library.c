@@ -3,33 +3,19 @@
 #include "runtime/file.h"
 
 #include <dlfcn.h>
-#include <glob.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
-
-/* NVRTC asks for its builtins by name alone, so outside the system's folders it finds them only if
- * they are already loaded. If they are missing, it says so itself. */
-static void *open_from(const char *folder, const char *file) {
-  glob_t builtins;
-  if (strstr(file, "libnvrtc") &&
-      glob(lk_path_of("%s/libnvrtc-builtins.so.13.*", folder).text, 0, NULL, &builtins) == 0) {
-    for (size_t i = 0; i < builtins.gl_pathc; i++)
-      dlopen(builtins.gl_pathv[i], RTLD_NOW);
-    globfree(&builtins);
-  }
-  return dlopen(lk_path_of("%s/%s", folder, file).text, RTLD_NOW);
-}
 
 static lk_status open_library(const char *file, void **out) {
   const char *folder = getenv("LOCKSTEP_CUDA_LIBRARIES");
   lk_path chosen = lk_path_of("%s/%s", folder ? folder : "", file);
   lk_path built_with = lk_path_of("%s/%s", LK_CUDA_LIBRARY_FOLDER, file);
   if (folder && lk_exists(chosen.text)) {
-    *out = open_from(folder, file);
+    *out = dlopen(chosen.text, RTLD_NOW);
   } else {
     *out = dlopen(file, RTLD_NOW);
-    if (!*out && lk_exists(built_with.text)) *out = open_from(LK_CUDA_LIBRARY_FOLDER, file);
+    if (!*out && lk_exists(built_with.text)) *out = dlopen(built_with.text, RTLD_NOW);
   }
   if (*out) return LK_OK;
   return lk_fail(LK_UNSUPPORTED, "%s; LOCKSTEP_CUDA_LIBRARIES can name the folder that has it",
