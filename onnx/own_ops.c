@@ -6,11 +6,22 @@
 #include <string.h>
 
 static const lk_op_def *const own_ops[] = {
-    &lk_op_floor_divide, &lk_op_mod,
-    &lk_op_log1p,        &lk_op_top_k,
-    &lk_op_gather,       &lk_op_max_pool,
-    &lk_op_average_pool, &lk_op_cosine_similarity,
-    &lk_op_layer_norm,   &lk_op_replica_reduce,
+    &lk_op_floor_divide,
+    &lk_op_mod,
+    &lk_op_log1p,
+    &lk_op_top_k,
+    &lk_op_gather,
+    &lk_op_max_pool,
+    &lk_op_average_pool,
+    &lk_op_cosine_similarity,
+    &lk_op_layer_norm,
+    &lk_op_replica_reduce,
+    &lk_op_sequence_pad,
+    &lk_op_sequence_unpad,
+    &lk_op_sequence_pool,
+    &lk_op_sequence_lengths,
+    &lk_op_sequence_offsets,
+    &lk_op_lod_reset,
 };
 
 typedef struct field {

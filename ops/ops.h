@@ -17,6 +17,10 @@
   /* views.c, indexing.c, reduce.c */ \
   X(reshape) X(transpose) X(slice) X(expand) X(squeeze) \
   X(concat) X(unslice) X(gather) X(scatter_add) X(reduce) X(sum) X(max) \
+  /* sequences.c, sequence_rows.c */ \
+  X(sequence_pad) X(sequence_unpad) X(sequence_pool) X(sequence_lengths) X(sequence_offsets) \
+  X(lod_reset) X(check_offsets) X(add_up_lengths) X(pad_rows) X(unpad_rows) X(spread_rows) \
+  X(pool_rows) \
   /* ranking.c, similarity.c */ \
   X(top_k) X(cosine_similarity) \
   /* matmul.c, conv.c, pool.c */ \

@@ -47,6 +47,7 @@ enum lk_traits {
   LK_EFFECT = LK_BIT(5),      /* Runs even if nothing uses its outputs. */
   LK_KEEPS_ORDER = LK_BIT(6), /* Leaves the row-major order of the elements as it is. */
   LK_ONE_DTYPE = LK_BIT(7),   /* Copies bytes, so inputs and output share one storage type. */
+  LK_BRIEF = LK_BIT(8), /* One pass over a short vector, so its reference kernel is not slow. */
 };
 
 /* How an op's kernels need an operand to lie in memory. */

@@ -8,6 +8,9 @@
 
 #define X "f32[3]=-1,0.5,2"
 #define DY "f32[3]=1,2,3"
+#define THREE_ROWS "f32[3,1]=1,2,3 i64[3]=0,2,3"
+#define POOLED "f32[5,1]=1,7,4,-2,99 i64[4]=0,3,3,4"
+#define MANY_ROWS "f32[600,72] i64[6]=0,1,1,300,555,590"
 #define FIVE "f32[5]=0,1,2,3,4"
 #define GRID "f32[2,3]=1,2,3,4,5,6"
 #define IMAGE "f32[1,1,3,3]=1,2,3,4,5,6,7,8,9"
@@ -146,6 +149,35 @@ const op_case op_cases[] = {
     {&lk_op_gather, "f32[2,700,8] i64[4500]~0:699", .attrs = {.axis = 1}},
     {&lk_op_scatter_add, "f32[3,1]=1,2,4 i64[3]=2,0,2", "f32[3,1]=2,0,5", "f32[3,2] i64[3] ! the rows must be", {DIMS(2, 3, 1)}},
     {&lk_op_scatter_add, "f32[7,19] i64[7]~0:4 f32[5,19]", .attrs = {DIMS(2, 5, 19)}},
+
+    /* ---- Ragged tensors ---- */
+    {&lk_op_sequence_pad, THREE_ROWS " f32[]=0", "f32[2,2,1]=1,2,3,0", "f32[3] i64[3] f32[] ! rank 2 to", {.end = 2}, LK_BIT(2)},
+    {&lk_op_sequence_pad, "f32[3,2]=1,2,3,4,5,6 i64[4]=0,2,2,3 f32[2]=8,9", "f32[3,2,2]=1,2,3,4,8,9,8,9,5,6,8,9",
+     "f32[3,2] i64[3] f32[3] ! unless it is one element", {.end = 2}, LK_BIT(2)},
+    {&lk_op_sequence_pad, "i64[3,1]=1,2,3 i64[3]=0,1,3 i64[1]=7", "i64[2,2,1]=1,7,2,3", "f32[3,1] i64[1] f32[] ! two entries or more", {.end = 2}},
+    {&lk_op_sequence_pad, MANY_ROWS " f32[]", .attrs = {.end = 400}, .constants = LK_BIT(2)},
+    {&lk_op_sequence_unpad, GRID " i64[3]=0,1,3 f32[3]", "f32[3,1]=1,4,5", "f32[3] i64[3] ! rank 2 or more"},
+    {&lk_op_sequence_unpad, "f32[5,300,72] i64[6]=0,1,1,300,555,590 f32[590]"},
+    {&lk_op_sequence_offsets, "i64[2]=1,2 " GRID, "i64[3]=0,1,3", "i64[3] f32[2,3] ! the lengths must be"},
+    {&lk_op_sequence_lengths, "i64[4]=0,2,2,3 f32[3]", "i64[3]=2,0,1", "f32[4] f32[3] ! the offsets must be", .is_rare = true},
+    {&lk_op_lod_reset, "i32[3]=0,4,6 f32[6]", "i64[3]=0,4,6", "f32[3] f32[6] ! int32 or int64", .is_rare = true},
+    {&lk_op_sequence_pool, POOLED, "f32[3,1]=12,0,-2", "i64[4,1] i64[4] ! must hold floats", {.index = LK_POOL_SUM}},
+    {&lk_op_sequence_pool, POOLED, "f32[3,1]=4,0,-2", .attrs = {.index = LK_POOL_MEAN}, .is_rare = true},
+    {&lk_op_sequence_pool, POOLED, "f32[3,1]=6.928203,0,-2", .attrs = {.index = LK_POOL_SQRT}, .is_rare = true},
+    {&lk_op_sequence_pool, POOLED, "f32[3,1]=7,0,-2", .attrs = {.index = LK_POOL_MAX}},
+    {&lk_op_sequence_pool, POOLED, "f32[3,1]=1,0,-2", .attrs = {.index = LK_POOL_FIRST}},
+    {&lk_op_sequence_pool, POOLED, "f32[3,1]=4,0,-2", .attrs = {.index = LK_POOL_LAST}},
+    {&lk_op_sequence_pool, NULL, NULL, POOLED " ! not a way to pool", {.index = 6}},
+    {&lk_op_sequence_pool, MANY_ROWS, .attrs = {.index = LK_POOL_SUM}},
+    {&lk_op_sequence_pool, MANY_ROWS, .attrs = {.index = LK_POOL_MAX}},
+    {&lk_op_check_offsets, "i64[3]=0,4,6 i64[2]=0,6", "i64[3]=0,4,6", "i64[1] ! two entries", {.step = 4}},
+    {&lk_op_add_up_lengths, "i64[3]=2,0,1", "i64[4]=0,2,2,3", "f32[3] ! the lengths must be", {.step = 2}},
+    {&lk_op_add_up_lengths, "i64[1000]~0:9", .attrs = {.step = 9}},
+    {&lk_op_pad_rows, THREE_ROWS, "f32[2,2,1]=1,2,3,0", "f32[3,1] i64[3] f32[2] ! the filler must be", {.end = 2}},
+    {&lk_op_unpad_rows, GRID " i64[3]=0,1,3", "f32[4]=1,4,5,0", "f32[3,3] i64[3] ! there are 2 sequences", {.end = 4}},
+    {&lk_op_unpad_rows, GRID " i64[3]=0,1,3", "f32[4]=1,4,5,5", .attrs = {.end = 4, .direct = true}, .constants = ~0U},
+    {&lk_op_spread_rows, "f32[3]=1,2,3 i64[4]=0,2,2,3", "f32[4]=1,1,3,0", "f32[] i64[2] ! rank 0", {.end = 4}},
+    {&lk_op_pool_rows, POOLED, "f32[3,1]=12,0,-2", "f32[] i64[2] ! must have an axis"},
 
     /* ---- Sums ---- */
     {&lk_op_reduce, GRID, "f32[2]=2,5", "f32[] ! axis -1 is outside rank 0", {.axis_count = 1, .axes = {-1}, .mean = true}},

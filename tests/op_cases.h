@@ -2,7 +2,7 @@
 #ifndef TESTS_OP_CASES_H
 #define TESTS_OP_CASES_H
 
-#include "ops/ops.h"
+#include "ops/sequences.h"
 
 typedef struct op_case {
   const lk_op_def *op;

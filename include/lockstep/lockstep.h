@@ -4,6 +4,7 @@
 
 #include <lockstep/data.h>
 #include <lockstep/graph.h>
+#include <lockstep/sequences.h>
 #include <lockstep/settings.h>
 #include <lockstep/status.h>
 #include <lockstep/train.h>

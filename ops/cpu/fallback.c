@@ -51,7 +51,7 @@ static lk_status prepare(const lk_cpu_request *request, lk_cpu_kernel *cpu) {
   size_t count = (size_t)node->input_count + (size_t)node->output_count;
   cpu->begin = run;
   cpu->release = release;
-  cpu->base.is_slow = true;
+  cpu->base.is_slow = !(node->op->traits & LK_BRIEF);
   kernel->node = *node;
   kernel->node.name = NULL;
   kernel->node.outputs = NULL;

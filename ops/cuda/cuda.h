@@ -148,6 +148,7 @@ lk_cuda_preparer lk_cuda_channel_moments, lk_cuda_batch_statistics, lk_cuda_norm
     lk_cuda_normalize_sums;
 lk_cuda_preparer lk_cuda_softmax_rows, lk_cuda_top_k, lk_cuda_layer_norm, lk_cuda_layer_norm_grad;
 lk_cuda_preparer lk_cuda_gemm, lk_cuda_conv, lk_cuda_conv_input_grad, lk_cuda_conv_filter_grad;
+lk_cuda_preparer lk_cuda_offsets, lk_cuda_sequence_rows;
 lk_cuda_preparer lk_cuda_attention, lk_cuda_attention_grad;
 
 /* Each wrapper loads its library, and frees what it keeps in the backend. */

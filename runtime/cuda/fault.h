@@ -9,6 +9,8 @@ typedef enum lk_fault_kind {
   LK_NO_FAULT,
   LK_BAD_INDEX,
   LK_BAD_LABEL,
+  LK_BAD_LENGTH,
+  LK_BAD_OFFSETS,
   LK_ZERO_DIVISOR
 } lk_fault_kind;
 

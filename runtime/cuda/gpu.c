@@ -71,6 +71,12 @@ static lk_status take_fault(lk_gpu *gpu) {
   LK_REQUIRE(fault.kind != LK_BAD_LABEL,
              "label %" PRId64 " is outside the model's %" PRId64 " classes", fault.value,
              fault.limit);
+  LK_REQUIRE(fault.kind != LK_BAD_LENGTH,
+             "a sequence has %" PRId64 " rows, but must have 0 to %" PRId64, fault.value,
+             fault.limit);
+  LK_REQUIRE(fault.kind != LK_BAD_OFFSETS,
+             "the offsets end at %" PRId64 ", but must run from 0 to %" PRId64, fault.value,
+             fault.limit);
   LK_REQUIRE(fault.kind != LK_ZERO_DIVISOR, "an integer is divided by zero");
   return LK_OK;
 }

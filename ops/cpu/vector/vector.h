@@ -258,7 +258,8 @@ LK_INLINE lk_real lk_real_exp(lk_real x) {
 extern lk_cpu_entries LK_OF_BUILD(lk_attention_entries), LK_OF_BUILD(lk_batch_norm_entries),
     LK_OF_BUILD(lk_dropout_entries), LK_OF_BUILD(lk_layer_norm_entries),
     LK_OF_BUILD(lk_pointwise_entries), LK_OF_BUILD(lk_pool_entries),
-    LK_OF_BUILD(lk_scatter_entries), LK_OF_BUILD(lk_softmax_entries), LK_OF_BUILD(lk_sum_entries),
-    LK_OF_BUILD(lk_top_k_entries), LK_OF_BUILD(lk_update_entries);
+    LK_OF_BUILD(lk_scatter_entries), LK_OF_BUILD(lk_sequence_entries),
+    LK_OF_BUILD(lk_softmax_entries), LK_OF_BUILD(lk_sum_entries), LK_OF_BUILD(lk_top_k_entries),
+    LK_OF_BUILD(lk_update_entries);
 
 #endif

@@ -6,6 +6,7 @@
 #define LK_OPS_CUDA_KERNELS_ARGUMENTS_H
 
 #include "ops/shared/layers.h"
+#include "ops/shared/sequences.h"
 #include "ops/shared/update.h"
 #include "runtime/cuda/fault.h"
 
@@ -70,6 +71,11 @@ typedef struct lk_lookup_arguments {
   int64_t run, stride; /* One stage of sorting the indices. */
 } lk_lookup_arguments;
 
+typedef struct lk_offset_arguments {
+  lk_offset_rule rule;
+  int64_t other_count;
+} lk_offset_arguments;
+
 typedef struct lk_update_arguments {
   lk_update_rule rule;
   int64_t count, square_count;
@@ -85,6 +91,8 @@ typedef struct lk_arguments {
     lk_row_arguments row;
     lk_pool_arguments pool;
     lk_lookup_arguments lookup;
+    lk_sequences sequences;
+    lk_offset_arguments offsets;
     lk_update_arguments update;
   };
 } lk_arguments;
