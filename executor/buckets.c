@@ -96,7 +96,8 @@ lk_status lk_plan_buckets(const lk_graph *step, const bool *decays, size_t bucke
   int count = 0;
   for (int i = 0; i < step->result_count; i++) {
     const lk_result *result = &step->results[i];
-    if (result->role == LK_UPDATE) layout->slots[result->weight].is_statistic = true;
+    if (result->role == LK_UPDATE || result->role == LK_MEASURED)
+      layout->slots[result->weight].is_statistic = true;
     if (result->role == LK_GRADIENT)
       order[count++] = (finish){lk_info(step, result->value)->producer->place, result->weight};
   }

@@ -3,6 +3,7 @@
 
 static lk_status lower_step(lk_graph **graph, const void *context) {
   const lk_duty *duty = context;
+  LK_TRY(lk_update_ranges(graph, duty->updates));
   LK_TRY(lk_fuse_epilogues(graph));
   LK_TRY(lk_set_precision(graph, duty->layout));
   LK_TRY(lk_parallelize(graph, duty));

@@ -26,7 +26,7 @@ typedef struct lk_plan {
   uint64_t collectives; /* A hash of their kinds, sizes and order. Replicas must agree on it. */
 } lk_plan;
 
-/* Runs the passes from lk_fuse_epilogues() on, and prepares the kernels. The graph may be freed
+/* Runs the passes from lk_update_ranges() on, and prepares the kernels. The graph may be freed
  * afterwards; the target must outlive the plan. Destroying accepts NULL. */
 lk_status lk_compile(lk_graph *step, const lk_duty *duty, lk_target *target, lk_plan **out);
 void lk_plan_destroy(lk_plan *plan);

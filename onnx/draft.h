@@ -10,7 +10,8 @@ typedef struct lk_onnx_draft {
   int opset;
   bool uses_own_domain, out_of_memory;
   lk_arena arena;
-  char **names; /* Per value. */
+  char **names;      /* Per value. */
+  bool *is_replaced; /* Per value: only frozen quantizers read it, so the file goes without it. */
   int spare_names;
   Pb__Graph proto;
 } lk_onnx_draft;

@@ -1,6 +1,6 @@
 #include "onnx/onnx.h"
 
-#include "onnx/draft.h"
+#include "onnx/quantize.h"
 #include "runtime/file.h"
 
 #include <jansson.h>
@@ -70,6 +70,7 @@ static lk_status add_node(lk_onnx_draft *draft, const lk_node *node) {
   Pb__Graph *proto = &draft->proto;
   lk_value value = node->outputs[0];
   lk_tensor tensor = lk_constant_of(draft->graph, value);
+  if (draft->is_replaced[value]) return LK_OK;
   if (node->op == &lk_op_input) {
     lk_onnx_append(draft, (void *)&proto->inputs, &proto->n_inputs,
                    describe_value(draft, node->name, &tensor.type, true));
@@ -80,7 +81,9 @@ static lk_status add_node(lk_onnx_draft *draft, const lk_node *node) {
   } else if (node->op == &lk_op_constant) {
     lk_onnx_add_constant(draft, draft->names[value], &tensor);
   } else {
-    return lk_onnx_add_node(draft, node);
+    bool is_added = false;
+    LK_TRY(lk_onnx_freeze_quantizer(draft, node, &is_added));
+    return is_added ? LK_OK : lk_onnx_add_node(draft, node);
   }
   return LK_OK;
 }
@@ -195,6 +198,7 @@ static int ir_version_for(int opset) {
 
 static lk_status write_model(lk_onnx_draft *draft, const char *path, size_t inline_limit) {
   LK_TRY(name_values(draft));
+  LK_TRY(lk_onnx_find_replaced(draft));
   for (int i = 0; i < draft->graph->node_count; i++)
     LK_TRY(add_node(draft, draft->graph->nodes[i]));
   for (int i = 0; i < draft->graph->result_count; i++)

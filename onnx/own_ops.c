@@ -22,6 +22,8 @@ static const lk_op_def *const own_ops[] = {
     &lk_op_sequence_lengths,
     &lk_op_sequence_offsets,
     &lk_op_lod_reset,
+    &lk_op_quantize_weight,
+    &lk_op_quantize_activation,
 };
 
 typedef struct field {

@@ -32,6 +32,8 @@
   /* softmax.c, attention.c, dropout.c, losses.c */ \
   X(softmax) X(row_softmax) X(row_softmax_grad) X(attention) X(attention_grad) \
   X(dropout) X(random_drop) X(cross_entropy) X(cross_entropy_grad) X(is_top_class) \
+  /* quantize.c, and its formula in pointwise.c */ \
+  X(quantize_weight) X(quantize_activation) X(round_to_levels) \
   /* optimizers.c, exchange.c */ \
   X(sum_squares) X(update) \
   X(replica_reduce) X(state) X(store) X(all_reduce) X(reduce_scatter) X(all_gather) X(barrier)

@@ -224,6 +224,8 @@ UNARY(relu, RELU, float_infer, lk_relu_grad)
 UNARY(gelu, GELU, float_infer, lk_gelu_grad)
 UNARY(gelu_tanh, GELU_TANH, float_infer, lk_gelu_tanh_grad)
 POINTWISE(where, 3, WHERE, where_infer, lk_where_grad)
+/* (x, limit, levels) */
+POINTWISE(round_to_levels, 3, ROUND_TO_LEVELS, float_infer, lk_straight_through_grad)
 POINTWISE(cast, 1, COPY, typed_infer, lk_cast_grad)
 POINTWISE(copy, 1, COPY, any_infer, NULL)
 /* (the activation's output for ReLU and its input for GELU, dy) */

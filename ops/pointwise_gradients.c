@@ -42,6 +42,12 @@ GRADIENT(where) {
   dx[2] = lk_where(g, node->inputs[0], zero, dy);
 }
 
+/* Rounding counts as the identity, and clipping as what it is. The limit is a constant. */
+GRADIENT(straight_through) {
+  lk_value is_clipped = lk_less(g, node->inputs[1], lk_abs(g, node->inputs[0]));
+  dx[0] = lk_where(g, is_clipped, lk_number(g, dy, 0), dy);
+}
+
 GRADIENT(cast) {
   dx[0] = lk_cast(g, dy, lk_dtype_of(g, node->inputs[0]));
 }

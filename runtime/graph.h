@@ -27,6 +27,7 @@ typedef enum lk_role {
   LK_FETCHED,  /* Copied to the host under `name`. */
   LK_GRADIENT, /* The gradient of weight `weight`. */
   LK_UPDATE,   /* The next value of weight `weight`. */
+  LK_MEASURED, /* An activation, whose largest magnitude moves the range in weight `weight`. */
   LK_KEPT,     /* Computed, and then dropped. */
 } lk_role;
 

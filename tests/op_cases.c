@@ -315,6 +315,18 @@ const op_case op_cases[] = {
     /* The elements' places in the global batch cross 2^32. */
     {&lk_op_random_drop, "f32[3,45] i64[2]=7,95443716", .attrs = {.rate = 0.5, .index = 3, .step = 45}},
 
+    /* ---- Quantization. Its gradients pass straight through, so differences do not show them. ---- */
+    {&lk_op_round_to_levels, "f32[6]=-9,-1.5,0.5,1.5,2.5,nan f32[]=3 f32[]=3", "f32[6]=-3,-2,0,2,2,nan", "f32[2,3] f32[2] f32[] ! do not broadcast", .constants = ~0U},
+    {&lk_op_round_to_levels, X " f32[]=0 f32[]=127", "f32[3]=0,0,0", .constants = ~0U},
+    {&lk_op_quantize_weight, "f32[2,3]=0.5,-2,1.5,0.1,0.25,-0.4", "f32[2,3]=0.503937,-2,1.496063,0.1007874,0.2488189,-0.4",
+     "f32[] ! must be axis 0 or 1", {.index = 8}, ~0U},
+    {&lk_op_quantize_weight, "f32[37,5,3]", NULL, NOT_FLOAT, {.axis = 1, .index = 4}, ~0U},
+    {&lk_op_quantize_weight, X, "f32[3]=0,0,2", .attrs = {.axis = LK_WHOLE_TENSOR, .index = 2}, .constants = ~0U},
+    {&lk_op_quantize_weight, NULL, NULL, "f32[2,2,2] ! must be axis 0 or 1", {.axis = 2, .index = 8}},
+    {&lk_op_quantize_weight, NULL, NULL, "f32[2] ! the bits must be from 2 to 16, not 1", {.index = 1}},
+    {&lk_op_quantize_activation, X " f32[3]=3,2,0", "f32[3]=-1,0.5,1.5", "f32[2,4] f32[4] ! one for all channels", {.index = 3}, ~0U},
+    {&lk_op_quantize_activation, NULL, NULL, "f32[2] f32[3] ! the bits must be from 2 to 16, not 17", {.index = 17}},
+
     /* ---- Losses ---- */
     {&lk_op_cross_entropy, "f32[3,3]=1,2,3,0,0,5,1,1,1 i64[3]=2,0,-100",
      "f32[3]=0.657606,4.596719,0 f32[3]=3.407606,5.013386,0", "f32[2,3] i64[3] ! the labels must be", {.rate = 0.25}},

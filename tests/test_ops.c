@@ -133,7 +133,7 @@ static bool has_public_builder(const lk_op_def *op) {
       " average_pool batch_norm layer_norm softmax attention cross_entropy binary_cross_entropy"
       " abs floor round sin cos asin acos atan log1p maximum minimum floor_divide fmod bit_and "
       "bit_or"
-      " bit_xor squeeze top_k cosine_similarity replica_reduce"
+      " bit_xor squeeze top_k cosine_similarity replica_reduce quantize_weight quantize_activation"
       " sequence_pad sequence_unpad sequence_pool sequence_lengths sequence_offsets lod_reset ";
   return strstr(names, test_text(" %s ", op->name)) != NULL;
 }

@@ -2,11 +2,19 @@
 
 #include "checkpoint/checkpoint.h"
 #include "onnx/onnx.h"
+#include "onnx/quantize.h"
 #include "trainer/run_folder.h"
 
 #include <stdlib.h>
 #include <string.h>
 #include <xxhash.h>
+
+lk_status lk_adapt_model(const lk_settings *settings, const lk_graph **graph, lk_graph **made) {
+  if (settings->quantize == LK_QUANTIZE_NONE) return LK_OK;
+  LK_TRY(lk_quantize_model(*graph, 8, made));
+  *graph = *made;
+  return LK_OK;
+}
 
 static uint64_t hash_name_and_shape(const char *name, const lk_shape *shape, uint64_t hash) {
   hash = XXH3_64bits_withSeed(name, strlen(name), hash);

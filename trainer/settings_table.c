@@ -60,6 +60,8 @@ const lk_setting lk_setting_table[] = {
      LK_SWITCH, AT(no_shuffle)},
     {{"precision", "fp32|bf16|fp16|auto", "auto is bf16 where the hardware has it (default fp32)", RUNNING},
      LK_CHOICE, AT(precision)},
+    {{"quantize", "none|int8", "train for an export with int8 weights and activations (default none)", TRAIN},
+     LK_CHOICE, AT(quantize)},
     {{"weights", "FILE", "start from the tensors in this safetensors file", TRAIN},
      LK_FILE, AT(weights)},
     {{"freeze", "GLOB", "parameters to leave as they are; may be repeated", TRAIN},

@@ -19,7 +19,8 @@ typedef struct start {
     int64_t step;
   } origin; /* Rank 0 decides it. */
   json_t *stored;
-  lk_graph *stored_graph;
+  const lk_graph *given_graph;
+  lk_graph *stored_graph, *adapted_graph;
 } start;
 
 static lk_status find_origin(start *self) {
@@ -83,6 +84,8 @@ static lk_status gather_job(start *self) {
              "do_constant_folding=False, "
              "dynamic_axes=...), or train it as it stands with --as-exported",
              job->graph->objection);
+  if (!self->stored_graph)
+    LK_TRY(lk_adapt_model(&self->settings, &self->job.graph, &self->adapted_graph));
   return lk_settings_resolve(&self->settings);
 }
 
@@ -134,7 +137,7 @@ static lk_status write_run(start *self) {
   lk_trainer *trainer = self->trainer;
   const lk_job *job = &self->job;
   json_t *model = self->stored ? json_incref(json_object_get(self->stored, "model"))
-                               : lk_json_hash(lk_hash_weights(job->graph));
+                               : lk_json_hash(lk_hash_weights(self->given_graph));
   json_t *description = json_pack(
       "{s:o, s:o, s:o, s:o}", "model", model, "settings", lk_settings_to_json(&self->settings),
       "data", describe_data(job->data, &trainer->training), "eval_data",
@@ -212,11 +215,13 @@ lk_status lk_trainer_create(lk_world *world, const lk_job *job, lk_trainer **out
   start self = {.trainer = lk_calloc(1, sizeof(lk_trainer)),
                 .world = world,
                 .job = *job,
+                .given_graph = job->graph,
                 .settings = lk_settings_or_defaults(job->settings)};
   if (!self.trainer) return lk_world_agree(world, lk_fail(LK_NO_MEMORY, "out of memory"));
   lk_status status = set_up(&self);
   json_decref(self.stored);
   lk_graph_destroy(self.stored_graph);
+  lk_graph_destroy(self.adapted_graph);
   if (status != LK_OK) {
     lk_trainer_destroy(self.trainer);
     return status;

@@ -44,6 +44,10 @@ lk_status lk_differentiate(lk_graph *graph, lk_value output, lk_value seed, int 
 /* Replaces every node of `op` by its expansion. */
 lk_status lk_expand_op(lk_graph **graph, const lk_op_def *op);
 
+/* Turns the LK_MEASURED results into updates of their ranges. The moving sums change only if this
+ * part of the batch ends the step. */
+lk_status lk_update_ranges(lk_graph **graph, bool ends_step);
+
 /* Moves biases and sums into the ops that produce their other operand. */
 lk_status lk_fuse_epilogues(lk_graph **graph);
 

@@ -36,7 +36,7 @@ LK_API LK_MUST_USE lk_status lk_graph_load(const char *path, lk_graph **out);
 
 typedef enum lk_purpose {
   LK_FOR_TRAINING, /* Keeps dropout and batch statistics. */
-  LK_FOR_INFERENCE /* Drops dropout and uses running statistics. */
+  LK_FOR_INFERENCE /* Drops dropout, uses running statistics, and freezes quantizers. */
 } lk_purpose;
 
 /* Writes ONNX. The file is replaced whole or not at all. */
@@ -188,6 +188,25 @@ LK_API lk_value lk_softmax(lk_graph *g, lk_value x, int axis);
  * keys 0 to i. */
 LK_API lk_value lk_attention(lk_graph *g, lk_value q, lk_value k, lk_value v, double scale,
                              bool causal);
+
+/* ---- Quantization, simulated in floats. A value is clipped to a limit, and rounded to one of
+ * 2^(bits - 1) - 1 steps on either side of 0; bits are 2 to 16. The gradient passes where nothing
+ * is clipped. The setting `quantize` adds these to a model that lacks them. ---- */
+
+enum { LK_WHOLE_TENSOR = -1 };
+
+/* The limit is the largest magnitude in each channel along `axis`: 0, 1 or LK_WHOLE_TENSOR. */
+LK_API lk_value lk_quantize_weight(lk_graph *g, lk_value weight, int axis, int bits);
+/* `range` is from one of the next two. */
+LK_API lk_value lk_quantize_activation(lk_graph *g, lk_value x, lk_value range, int bits);
+/* A buffer, whose limit training moves towards each global batch's largest magnitude. */
+LK_API lk_value lk_moving_range(lk_graph *g, const char *name);
+LK_API lk_value lk_fixed_range(lk_graph *g, float limit);
+
+/* Joins int8 or uint8 parts that have scales of their own, and rounds them to `scale`; 0 means the
+ * largest of theirs. */
+LK_API lk_value lk_concat_int8(lk_graph *g, int count, const lk_value *parts, const float *scales,
+                               int axis, float scale);
 
 /* ---- Losses, one per target and not reduced. The trainer adds its own: see `loss`. ---- */
 

@@ -44,6 +44,13 @@ LK_INLINE lk_real lk_real_floor_divide(lk_real a, lk_real b) {
   return LK_PICK(b == LK_REAL(0), a / b, quotient);
 }
 
+/* The nearest of the multiples of limit / levels from -limit to limit. */
+LK_INLINE lk_real lk_real_round_to_levels(lk_real x, lk_real limit, lk_real levels) {
+  lk_real clipped = LK_PICK(x < -limit, -limit, LK_PICK(x > limit, limit, x));
+  lk_real whole = lk_real_round(clipped * levels / limit);
+  return LK_PICK(limit == LK_REAL(0), clipped, whole * (limit / levels));
+}
+
 LK_INLINE lk_real lk_real_sigmoid(lk_real x) {
   return LK_REAL(1) / (LK_REAL(1) + lk_real_exp(-x));
 }

@@ -39,6 +39,7 @@
   X(FMOD, lk_real_fmod(a, b)) \
   X(MOD, lk_real_mod(a, b)) \
   X(FLOOR_DIVIDE, lk_real_floor_divide(a, b)) \
+  X(ROUND_TO_LEVELS, lk_real_round_to_levels(a, b, c)) \
   X(RELU, lk_real_relu(a)) \
   X(GELU, a * lk_real_normal_cdf(a)) \
   X(GELU_TANH, a * lk_real_gelu_gate(a)) \
