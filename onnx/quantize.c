@@ -71,9 +71,18 @@ typedef struct quantizing {
   lk_arena scratch;
 } quantizing;
 
-/* In ONNX's own form, which unlike the builder's can be saved in any opset. */
+/* In ONNX's own form, which unlike the builder's can be saved in any opset. ONNX Runtime 1.24
+ * fails on a Transpose after a DequantizeLinear unless the order is spelled out. */
 static lk_value transposed(const quantizing *pass, lk_value matrix) {
+  Pb__Attribute order = PB__ATTRIBUTE__INIT;
+  order.name = "perm";
+  order.has_type = true;
+  order.type = LK_ATTRIBUTE_INTEGERS;
+  order.n_integers = 2;
+  order.integers = (int64_t[]){1, 0};
   Pb__Node proto = PB__NODE__INIT;
+  proto.n_attributes = 1;
+  proto.attributes = (Pb__Attribute *[]){&order};
   proto.op_type = "Transpose";
   lk_attrs attrs = {
       .index = pass->opset, .output_count = 1, .bytes = pb__node__get_packed_size(&proto)};
