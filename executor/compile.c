@@ -1,7 +1,7 @@
 /* From a differentiated step to a plan. */
 #include "executor/plan.h"
 
-static lk_status lower_step(lk_graph **graph, const void *context) {
+lk_status lk_lower_step(lk_graph **graph, const void *context) {
   const lk_duty *duty = context;
   LK_TRY(lk_update_ranges(graph, duty->updates));
   LK_TRY(lk_fuse_epilogues(graph));
@@ -34,5 +34,5 @@ lk_status lk_compile_by(lk_graph *step, lk_lowering *lower, const void *context,
 }
 
 lk_status lk_compile(lk_graph *step, const lk_duty *duty, lk_target *target, lk_plan **out) {
-  return lk_compile_by(step, lower_step, duty, target, out);
+  return lk_compile_by(step, lk_lower_step, duty, target, out);
 }

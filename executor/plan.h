@@ -36,6 +36,9 @@ typedef lk_status lk_lowering(lk_graph **graph, const void *context);
 lk_status lk_compile_by(lk_graph *step, lk_lowering *lower, const void *context, lk_target *target,
                         lk_plan **out);
 
+/* The passes of lk_compile(), with the duty as `context`. */
+lk_lowering lk_lower_step;
+
 /* For compile.c: `*refused` is the op of a node that failed with LK_UNSUPPORTED. */
 lk_status lk_plan_create(const lk_graph *laid_out, lk_target *target, lk_plan **out,
                          const lk_op_def **refused);

@@ -15,6 +15,8 @@ static const struct poptOption own_options[] = {
      "DATA"},
     {"out", 'o', POPT_ARG_STRING, NULL, OPTION_OUT, "where to write", "PATH"},
     {"json", '\0', POPT_ARG_NONE, NULL, OPTION_JSON, "print JSON", NULL},
+    {"dot", '\0', POPT_ARG_STRING, NULL, OPTION_DOT,
+     "draw the graph before and after the passes, for Graphviz", "FILE"},
     {"quiet", '\0', POPT_ARG_NONE, NULL, OPTION_QUIET, "print only warnings and errors", NULL},
 };
 enum { OWN_OPTIONS = sizeof own_options / sizeof own_options[0] };
@@ -45,10 +47,11 @@ static lk_status take_option(command *self, int option, const char *argument) {
   if (option == OPTION_EVAL_DATA) return add_data(&self->eval_data, argument);
   if (option >= FIRST_SETTING)
     return lk_settings_set(self->settings, lk_setting_at(option - FIRST_SETTING)->name, argument);
-  if (option == OPTION_OUT) {
-    free(self->out);
-    self->out = strdup(argument);
-    if (!self->out) return lk_error(LK_NO_MEMORY, "out of memory");
+  if (option == OPTION_OUT || option == OPTION_DOT) {
+    char **path = option == OPTION_OUT ? &self->out : &self->dot;
+    free(*path);
+    *path = strdup(argument);
+    if (!*path) return lk_error(LK_NO_MEMORY, "out of memory");
   }
   return LK_OK;
 }
@@ -120,6 +123,7 @@ lk_status parse_command(command *self, int count, char **words) {
 void free_command(command *self) {
   free(self->target);
   free(self->out);
+  free(self->dot);
   lk_data_destroy(self->data);
   lk_data_destroy(self->eval_data);
   lk_settings_destroy(self->settings);

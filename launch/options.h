@@ -11,6 +11,7 @@ enum {
   OPTION_OUT = 1 << 2,
   OPTION_JSON = 1 << 3,
   OPTION_QUIET = 1 << 4,
+  OPTION_DOT = 1 << 7,
 };
 
 typedef struct command command;
@@ -26,6 +27,7 @@ struct command {
   lk_world *world;
   const verb *verb;
   char *target, *out; /* The model or run, and where to write. */
+  char *dot;          /* Where to draw. */
   lk_data *data, *eval_data;
   lk_settings *settings;
   bool json, quiet, wants_help;

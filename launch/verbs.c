@@ -132,9 +132,9 @@ static lk_status export(command *self) {
 
 static lk_status inspect(command *self) {
   char *text = NULL;
-  lk_status status = is_first(self)
-                         ? lk_inspect(self->target, self->data, self->settings, self->json, &text)
-                         : LK_OK;
+  lk_status status = is_first(self) ? lk_inspect(self->target, self->data, self->settings,
+                                                 self->json, self->dot, &text)
+                                    : LK_OK;
   if (text) fputs(text, stdout);
   free(text);
   return lk_world_agree(self->world, status);
@@ -156,8 +156,8 @@ const verb verbs[] = {
      OPTION_DATA | OPTION_OUT, predict},
     {"export", "RUN -o FILE.onnx|FILE.safetensors",
      "Write the trained model for inference, or its weights", 0, OPTION_OUT, OPTION_OUT, export},
-    {"inspect", "MODEL.onnx|RUN [--json] [train's options]",
+    {"inspect", "MODEL.onnx|RUN [--json] [--dot FILE] [train's options]",
      "Describe a model or run, and the step that would train it", LK_IN_TRAIN,
-     OPTION_DATA | OPTION_JSON, 0, inspect},
+     OPTION_DATA | OPTION_JSON | OPTION_DOT, 0, inspect},
     {0},
 };

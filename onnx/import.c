@@ -208,31 +208,45 @@ static lk_status import_model(importer *self, const Pb__Model *model) {
   return lk_graph_status(self->g);
 }
 
-lk_status lk_onnx_parse(const char *path, lk_mapping file, const lk_mapping *external,
-                        lk_graph **out) {
+static lk_status parse(const char *path, lk_mapping file, const lk_mapping *external,
+                       bool keeps_unsupported, lk_graph **out) {
   *out = NULL;
   importer self = {.files = {path, external}, .values = json_object(), .missing = json_object()};
   lk_status status = lk_graph_create(&self.g);
   Pb__Model *model = NULL;
   if (status == LK_OK) status = lk_unpack_model(file, self.g->arena, &model);
   if (status == LK_OK) status = import_model(&self, model);
+  bool is_kept = keeps_unsupported && status == LK_UNSUPPORTED && json_object_size(self.missing);
   lk_external_close(&self.files);
   json_decref(self.values);
   json_decref(self.missing);
   json_decref(self.survey.roles);
-  if (status != LK_OK) {
+  if (status == LK_OK || is_kept) {
+    *out = self.g;
+  } else {
     lk_graph_destroy(self.g);
-    return lk_context(status, "%s", path);
   }
-  *out = self.g;
-  return LK_OK;
+  return lk_context(status, "%s", path);
 }
 
-lk_status lk_onnx_load(const char *path, lk_graph **out) {
+lk_status lk_onnx_parse(const char *path, lk_mapping file, const lk_mapping *external,
+                        lk_graph **out) {
+  return parse(path, file, external, false, out);
+}
+
+static lk_status load(const char *path, bool keeps_unsupported, lk_graph **out) {
   *out = NULL;
   lk_mapping file;
   LK_TRY(lk_map_file(path, &file));
-  lk_status status = lk_onnx_parse(path, file, NULL, out);
+  lk_status status = parse(path, file, NULL, keeps_unsupported, out);
   lk_unmap(&file);
   return status;
+}
+
+lk_status lk_onnx_load(const char *path, lk_graph **out) {
+  return load(path, false, out);
+}
+
+lk_status lk_onnx_load_to_describe(const char *path, lk_graph **out) {
+  return load(path, true, out);
 }

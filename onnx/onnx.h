@@ -9,8 +9,11 @@
  * loads, with its `objection` set. The caller owns `*out`. */
 lk_status lk_onnx_load(const char *path, lk_graph **out);
 
-/* The same for the bytes of `path`. `external` holds all its external data; if it is NULL, that is
- * read from the files beside `path`. */
+/* The same, but a model that is refused for its ops is still given, to be looked at and not run. */
+lk_status lk_onnx_load_to_describe(const char *path, lk_graph **out);
+
+/* lk_onnx_load() for the bytes of `path`. `external` holds all its external data; if it is NULL,
+ * that is read from the files beside `path`. */
 lk_status lk_onnx_parse(const char *path, lk_mapping file, const lk_mapping *external,
                         lk_graph **out);
 

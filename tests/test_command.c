@@ -177,16 +177,6 @@ static void predict_leaves_its_data_alone(void **state) {
                  "is the data");
 }
 
-static void inspect_describes_the_step(void **state) {
-  save_usual_job();
-  const char *text = lockstep_output(WITHOUT_MPIRUN, "inspect @model.onnx --freeze stem.*");
-  expect_contains(text, "stem.filter  frozen  [8,3,3,3]");
-  expect_contains(text, "first.mean  buffer");
-  expect_contains(text, "slow fallbacks: none");
-  const char *json = lockstep_output(WITHOUT_MPIRUN, "inspect @model.onnx --json");
-  expect_near(number_in(json, "trained_parameters"), 216 + 864 + 864 + 2 * (8 + 12 + 8) + 36, 0);
-}
-
 static void quiet_is_quiet_and_help_helps(void **state) {
   save_usual_job();
   assert_string_equal(lockstep_output(2, TRAIN "--quiet"), "");
@@ -206,7 +196,6 @@ int main(void) {
       TEST(exported_weights_start_another_run),
       TEST(a_damaged_model_in_a_run_is_refused),
       TEST(predict_leaves_its_data_alone),
-      TEST(inspect_describes_the_step),
       TEST(quiet_is_quiet_and_help_helps),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);

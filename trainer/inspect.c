@@ -2,7 +2,11 @@
 #include "trainer/engine.h"
 
 #include "checkpoint/checkpoint.h"
+#include "onnx/lower.h"
 #include "onnx/onnx.h"
+#include "onnx/quantize.h"
+#include "trainer/drawing.h"
+#include "trainer/model.h"
 #include "trainer/run_folder.h"
 
 #include <stdlib.h>
@@ -11,7 +15,10 @@
 typedef struct inspection {
   json_t *report;
   int failed; /* Some part of the report could not be added. */
-  lk_graph *graph;
+  lk_graph *loaded, *adapted;
+  const lk_graph *graph; /* One of those. */
+  const char *refusal;   /* Of a model with ops that are not supported. */
+  lk_arena scratch;
   lk_settings settings;
   lk_world *world;
   lk_engine engine;
@@ -30,6 +37,7 @@ static json_t *describe_tensor(const char *name, const lk_type *type) {
 static const char *role_of(const inspection *self, int weight) {
   const lk_engine *engine = &self->engine;
   if (!self->graph->weights[weight].trainable) return "buffer";
+  if (!engine->model) return "parameter";
   if (!engine->model->weights[weight].trainable) return "frozen";
   return engine->layouts->slots && engine->layouts->slots[weight].bucket < 0 ? "unused" : "trained";
 }
@@ -40,6 +48,7 @@ static void describe_model(inspection *self) {
   json_t *outputs = json_array();
   json_t *weights = json_array();
   json_int_t trained = 0;
+  json_int_t frozen = 0;
   for (int i = 0; i < graph->node_count; i++) {
     const lk_node *node = graph->nodes[i];
     if (node->op == &lk_op_input)
@@ -52,8 +61,9 @@ static void describe_model(inspection *self) {
         describe_tensor(graph->results[i].name, &lk_info(graph, graph->results[i].value)->type));
   for (int i = 0; i < graph->weight_count; i++) {
     const lk_weight *weight = &graph->weights[i];
-    if (strcmp(role_of(self, i), "trained") == 0)
-      trained += (json_int_t)lk_elements(&weight->shape);
+    json_int_t elements = (json_int_t)lk_elements(&weight->shape);
+    if (strcmp(role_of(self, i), "trained") == 0) trained += elements;
+    if (strcmp(role_of(self, i), "frozen") == 0) frozen += elements;
     self->failed |= json_array_append_new(weights, json_pack("{s:s, s:s, s:s}", "name",
                                                              weight->name, "role", role_of(self, i),
                                                              "shape", LK_SHOW(weight->shape)));
@@ -61,9 +71,33 @@ static void describe_model(inspection *self) {
   put(self, "inputs", inputs);
   put(self, "outputs", outputs);
   put(self, "weights", weights);
-  put(self, "trained_parameters", json_integer(trained));
+  if (self->engine.model) put(self, "trained_parameters", json_integer(trained));
+  if (frozen) put(self, "frozen_parameters", json_integer(frozen));
   if (graph->objection) put(self, "inference_export", json_string(graph->objection));
   if (graph->remarks) put(self, "remarks", json_string(graph->remarks));
+}
+
+static lk_status describe_nodes(inspection *self) {
+  json_t *unsupported = json_array();
+  json_t *quantized = json_array();
+  lk_status status = LK_OK;
+  for (int i = 0; status == LK_OK && i < self->graph->node_count; i++) {
+    const lk_node *node = self->graph->nodes[i];
+    lk_quantizer quantizer = {0};
+    status = lk_quantizer_of(node, &self->scratch, &quantizer);
+    const lk_node *stored = quantizer.op == &lk_op_quantize_weight
+                                ? lk_made_by(self->graph, node->inputs[0], &lk_op_weight)
+                                : NULL;
+    if (stored) self->failed |= json_array_append_new(quantized, json_string(stored->name));
+    const Pb__Node *proto = node->op == &lk_op_onnx ? lk_unpack_node(node, &self->scratch) : NULL;
+    if (proto && !lk_find_onnx_op(proto))
+      self->failed |= json_array_append_new(
+          unsupported, json_pack("{s:s, s:s}", "op", proto->op_type, "node", node->name));
+  }
+  if (json_array_size(quantized)) put(self, "quantized_weights", json_incref(quantized));
+  json_decref(quantized);
+  put(self, "unsupported_nodes", unsupported);
+  return status;
 }
 
 static void count(inspection *self, json_t *counts, const char *key) {
@@ -112,7 +146,7 @@ static lk_status describe_run(inspection *self, const char *folder) {
   put(self, "data", json_incref(json_object_get(json_object_get(stored, "data"), "sources")));
   lk_status status =
       lk_settings_inherit(&self->settings, json_object_get(stored, "settings"), false);
-  if (status == LK_OK) status = lk_run_load_model(folder, stored, &self->graph);
+  if (status == LK_OK) status = lk_run_load_model(folder, stored, &self->loaded);
   json_decref(stored);
   LK_TRY(status);
 
@@ -127,18 +161,63 @@ static lk_status describe_run(inspection *self, const char *folder) {
   return LK_OK;
 }
 
-static lk_status describe(inspection *self, const char *path, const lk_data *data) {
-  LK_TRY(lk_is_folder(path) ? describe_run(self, path) : lk_onnx_load(path, &self->graph));
+typedef struct capture {
+  const lk_duty *duty;
+  lk_graph **lowered;
+} capture;
+
+static lk_status lower_and_capture(lk_graph **graph, const void *context) {
+  const capture *self = context;
+  LK_TRY(lk_lower_step(graph, self->duty));
+  *self->lowered = *graph;
+  return LK_OK;
+}
+
+/* A plan keeps no graph, so the described one is compiled again. */
+static lk_status draw_with_step(inspection *self, const char *path) {
+  const lk_replica *replica = &self->engine.replicas[0];
+  const struct lk_cached_plan *cached = &replica->plans[replica->plan_count - 1];
+  lk_graph *step = NULL;
+  lk_graph *lowered = NULL;
+  lk_plan *plan = NULL;
+  LK_TRY(lk_build_step(&self->task, cached->duty.rows, &self->scratch, &step));
+  LK_TRY(lk_compile_by(step, lower_and_capture, &(capture){&cached->duty, &lowered},
+                       cached->plan->target, &plan));
+  lk_plan_destroy(plan);
+  return lk_draw_graphs(self->engine.model, lowered, path);
+}
+
+/* A model that cannot be trained like this is still worth describing. */
+static lk_status describe_training(inspection *self, const lk_data *data, const char *dot_path) {
   LK_TRY(lk_settings_resolve(&self->settings));
+  LK_TRY(lk_adapt_model(&self->settings, &self->graph, &self->adapted));
   LK_TRY(lk_world_create_alone(&self->world));
   LK_TRY(lk_engine_open(&self->engine, self->world, self->graph, &self->settings));
-  /* A model that cannot be trained like this is still worth describing. */
   lk_status planned = lk_engine_add_task(&self->engine, &self->task, LK_TRAINING, data, 1);
+  const char *cause = lk_arena_format(&self->scratch, "%s", lk_error_message());
   describe_model(self);
-  if (planned == LK_OK) {
-    describe_step(self);
+  LK_TRY(describe_nodes(self));
+  if (planned != LK_OK) {
+    put(self, "cannot_plan", json_string(cause));
+    return dot_path ? lk_draw_graphs(self->engine.model, NULL, dot_path) : LK_OK;
+  }
+  describe_step(self);
+  return dot_path ? draw_with_step(self, dot_path) : LK_OK;
+}
+
+static lk_status describe(inspection *self, const char *path, const lk_data *data,
+                          const char *dot_path) {
+  lk_status loaded =
+      lk_is_folder(path) ? describe_run(self, path) : lk_onnx_load_to_describe(path, &self->loaded);
+  if (loaded != LK_OK && (loaded != LK_UNSUPPORTED || !self->loaded)) return loaded;
+  self->graph = self->loaded;
+  if (loaded == LK_OK) {
+    LK_TRY(describe_training(self, data, dot_path));
   } else {
-    put(self, "cannot_plan", json_string(lk_error_message()));
+    LK_ALLOCATED(self->refusal = lk_arena_format(&self->scratch, "%s", lk_error_message()));
+    describe_model(self);
+    LK_TRY(describe_nodes(self));
+    if (dot_path) LK_TRY(lk_draw_graphs(self->graph, NULL, dot_path));
   }
   LK_REQUIRE(!self->failed, "%s holds a name that is not UTF-8", path);
   return LK_OK;
@@ -198,15 +277,18 @@ static lk_status render(json_t *report, bool as_json, char **text) {
 }
 
 lk_status lk_inspect(const char *path, const lk_data *data, const lk_settings *settings,
-                     bool as_json, char **out) {
+                     bool as_json, const char *dot_path, char **out) {
   *out = NULL;
   inspection self = {.report = json_object(), .settings = lk_settings_or_defaults(settings)};
   LK_ALLOCATED(self.report);
-  lk_status status = describe(&self, path, data);
+  lk_status status = describe(&self, path, data, dot_path);
   if (status == LK_OK) status = render(self.report, as_json, out);
+  if (status == LK_OK && self.refusal) status = lk_fail(LK_UNSUPPORTED, "%s", self.refusal);
   lk_engine_close(&self.engine);
   lk_world_destroy(self.world);
-  lk_graph_destroy(self.graph);
+  lk_graph_destroy(self.adapted);
+  lk_graph_destroy(self.loaded);
+  lk_arena_free(&self.scratch);
   json_decref(self.report);
   return status;
 }

@@ -77,8 +77,11 @@ LK_API LK_MUST_USE lk_status lk_predict(lk_world *world, const lk_graph *graph, 
                                         const lk_settings *settings, const char *path);
 
 /* Describes an ONNX file or a run folder, and the step that would train it, as text or as JSON.
- * `data` may be NULL if only the batch dim is unknown. Not collective. Free `*out` with free(). */
+ * `data` may be NULL if only the batch dim is unknown. `dot_path`, unless it is NULL, gets the
+ * graph before and after the passes as Graphviz DOT. A model with ops that are not supported fails,
+ * and is still described. Not collective. Free `*out` with free(). */
 LK_API LK_MUST_USE lk_status lk_inspect(const char *path, const lk_data *data,
-                                        const lk_settings *settings, bool as_json, char **out);
+                                        const lk_settings *settings, bool as_json,
+                                        const char *dot_path, char **out);
 
 #endif
