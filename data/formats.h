@@ -31,6 +31,9 @@ typedef lk_status lk_array_found(lk_data *data, const char *name, lk_status pars
 bool lk_is_zip(lk_mapping bytes);
 lk_status lk_parse_npz(const char *path, lk_mapping bytes, lk_data *data, lk_array_found *found);
 
+/* Refuses, ahead of the work, a path that cannot be written or that `data` (or NULL) is read from.
+ */
+lk_status lk_check_npz_path(const lk_data *data, const char *path);
 /* Replaces the file whole or not at all. */
 lk_status lk_write_npz(const char *path, int count, const lk_array *arrays);
 

@@ -2,6 +2,7 @@
 #include "data/formats.h"
 
 #include <string.h>
+#include <unistd.h>
 #include <zip.h>
 
 bool lk_is_zip(lk_mapping bytes) {
@@ -111,6 +112,14 @@ static lk_status add_entry(zip_t *zip, const lk_array *array, lk_arena *arena) {
   if (index < 0) zip_source_free(source);
   if (index < 0 || zip_set_file_compression(zip, (zip_uint64_t)index, ZIP_CM_STORE, 0) != 0)
     return lk_fail(LK_IO, "%s", zip_strerror(zip));
+  return LK_OK;
+}
+
+lk_status lk_check_npz_path(const lk_data *data, const char *path) {
+  LK_REQUIRE(!data || !lk_data_reads(data, path),
+             "%s is the data: write the outputs to another file", path);
+  if (access(lk_parent_of(path).text, W_OK) != 0) return lk_fail_errno(LK_INVALID, "write", path);
+  LK_REQUIRE(!lk_is_folder(path), "%s is a folder, not the .npz file to write", path);
   return LK_OK;
 }
 

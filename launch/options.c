@@ -13,6 +13,8 @@ static const struct poptOption own_options[] = {
      "a folder of arrays, an .npz, or NAME=FILE; may be repeated", "DATA"},
     {"eval-data", '\0', POPT_ARG_STRING, NULL, OPTION_EVAL_DATA, "the same, to evaluate on",
      "DATA"},
+    {"whole", '\0', POPT_ARG_NONE, NULL, OPTION_WHOLE,
+     "feed each array once, with no sample axis, and run the file as ONNX defines it", NULL},
     {"out", 'o', POPT_ARG_STRING, NULL, OPTION_OUT, "where to write", "PATH"},
     {"json", '\0', POPT_ARG_NONE, NULL, OPTION_JSON, "print JSON", NULL},
     {"dot", '\0', POPT_ARG_STRING, NULL, OPTION_DOT,
@@ -40,6 +42,7 @@ static lk_status add_data(lk_data **data, const char *source) {
 }
 
 static lk_status take_option(command *self, int option, const char *argument) {
+  self->whole |= option == OPTION_WHOLE;
   self->json |= option == OPTION_JSON;
   self->quiet |= option == OPTION_QUIET;
   self->wants_help |= option == HELP;

@@ -12,6 +12,7 @@ enum {
   OPTION_JSON = 1 << 3,
   OPTION_QUIET = 1 << 4,
   OPTION_DOT = 1 << 7,
+  OPTION_WHOLE = 1 << 6,
 };
 
 typedef struct command command;
@@ -30,7 +31,7 @@ struct command {
   char *dot;          /* Where to draw. */
   lk_data *data, *eval_data;
   lk_settings *settings;
-  bool json, quiet, wants_help;
+  bool json, whole, quiet, wants_help;
 };
 
 /* Parses what follows the verb, opens the data, and prints the help if that is asked for. Free the

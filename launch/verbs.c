@@ -111,7 +111,8 @@ static lk_status predict(command *self) {
   lk_graph *graph = NULL;
   lk_status status = load_graph(self, &graph);
   if (status == LK_OK)
-    status = lk_predict(self->world, graph, self->data, self->settings, self->out);
+    status = (self->whole ? lk_predict_whole : lk_predict)(self->world, graph, self->data,
+                                                           self->settings, self->out);
   lk_graph_destroy(graph);
   return status;
 }
@@ -151,9 +152,9 @@ const verb verbs[] = {
     {"eval", "MODEL.onnx|RUN --data DATA [--json] [options]",
      "Print the loss and accuracy on a data set", LK_IN_EVAL, OPTION_DATA | OPTION_JSON,
      OPTION_DATA, evaluate},
-    {"predict", "MODEL.onnx|RUN --data DATA -o OUT.npz [options]",
-     "Write the model's outputs for every sample", LK_IN_PREDICT, OPTION_DATA | OPTION_OUT,
-     OPTION_DATA | OPTION_OUT, predict},
+    {"predict", "MODEL.onnx|RUN --data DATA -o OUT.npz [--whole] [options]",
+     "Write the model's outputs for every sample", LK_IN_PREDICT,
+     OPTION_WHOLE | OPTION_DATA | OPTION_OUT, OPTION_DATA | OPTION_OUT, predict},
     {"export", "RUN -o FILE.onnx|FILE.safetensors",
      "Write the trained model for inference, or its weights", 0, OPTION_OUT, OPTION_OUT, export},
     {"inspect", "MODEL.onnx|RUN [--json] [--dot FILE] [train's options]",

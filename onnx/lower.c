@@ -3,14 +3,26 @@
 #include <inttypes.h>
 #include <limits.h>
 
+// clang-format off
+const lk_onnx_op *const lk_onnx_tables[] = {
+    lk_onnx_math_ops,
+    lk_onnx_activation_ops,
+    lk_onnx_logic_ops,
+    lk_onnx_reduction_ops,
+    lk_onnx_shape_ops,
+    lk_onnx_indexing_ops,
+    lk_onnx_random_ops,
+    lk_onnx_layer_ops,
+    NULL,
+};
+// clang-format on
+
 const lk_onnx_op *lk_find_onnx_op(const Pb__Node *node) {
-  static const lk_onnx_op *const tables[] = {lk_onnx_math_ops, lk_onnx_shape_ops,
-                                             lk_onnx_layer_ops};
   if (!lk_is_standard_domain(node->domain) && strcmp(node->domain, LK_ONNX_DOMAIN) != 0)
     return NULL;
   if (!lk_is_standard_domain(node->domain) && lk_find_own_op(node->op_type)) return &lk_onnx_own_op;
-  for (size_t i = 0; i < LK_COUNT(tables); i++)
-    for (const lk_onnx_op *op = tables[i]; op->type; op++)
+  for (size_t i = 0; lk_onnx_tables[i]; i++)
+    for (const lk_onnx_op *op = lk_onnx_tables[i]; op->type; op++)
       if (strcmp(op->type, node->op_type) == 0) return op;
   return NULL;
 }
@@ -30,8 +42,8 @@ static void expand(lk_graph *g, const lk_node *node, lk_value *out) {
   lk_onnx_call call = {
       g,  proto, lk_find_onnx_op(proto), opset, node->input_count, node->output_count, node->inputs,
       out};
-  lk_status status =
-      lk_onnx_input(&call, 0) ? call.op->lower(&call) : lk_fail(LK_INVALID, "it has no input");
+  bool has_input = lk_onnx_input(&call, 0) || call.op->may_lack_input;
+  lk_status status = has_input ? call.op->lower(&call) : lk_fail(LK_INVALID, "it has no input");
   lk_graph_fail(g, lk_context(status, "node '%s' (%s)", node->name, proto->op_type));
 }
 
@@ -44,9 +56,8 @@ const lk_op_def lk_op_onnx = {
     .expand = expand,
 };
 
-static lk_status constant_input(const lk_onnx_call *call, int index, const char *name,
-                                lk_tensor *out) {
-  *out = lk_constant_of(call->g, lk_onnx_input(call, index));
+lk_status lk_onnx_constant(const lk_onnx_call *call, int index, const char *name, lk_tensor *out) {
+  *out = lk_evaluate_now(call->g, lk_onnx_input(call, index));
   if (out->data) return LK_OK;
   return lk_fail(LK_UNSUPPORTED,
                  "its %s must follow from constants and shapes, not from data or weights", name);
@@ -59,7 +70,7 @@ lk_status lk_onnx_integers(const lk_onnx_call *call, int index, const char *name
   if (attribute) *out = (lk_integers){true, (int)attribute->n_integers, attribute->integers};
   if (attribute || index < 0 || !lk_onnx_input(call, index)) return LK_OK;
   lk_tensor list;
-  LK_TRY(constant_input(call, index, name, &list));
+  LK_TRY(lk_onnx_constant(call, index, name, &list));
   LK_REQUIRE(!lk_is_float(list.type.dtype) && lk_size(&list) <= INT_MAX,
              "its %s must be a list of integers", name);
   int64_t *values = lk_arena_alloc(call->g->arena, lk_size(&list), sizeof *values);
@@ -95,9 +106,31 @@ lk_status lk_onnx_axis(const lk_onnx_call *call, int fallback, int rank, int *ou
 lk_status lk_onnx_scalar(const lk_onnx_call *call, int index, const char *name, double *value) {
   if (!lk_onnx_input(call, index)) return LK_OK;
   lk_tensor scalar;
-  LK_TRY(constant_input(call, index, name, &scalar));
+  LK_TRY(lk_onnx_constant(call, index, name, &scalar));
   LK_REQUIRE(lk_size(&scalar) == 1, "its %s must be one number, not %s", name,
              LK_SHOW(scalar.type.shape));
   *value = lk_get(&scalar, 0);
   return LK_OK;
+}
+
+lk_status lk_onnx_shape(const lk_onnx_call *call, int index, lk_shape *out) {
+  lk_integers dims;
+  LK_TRY(lk_onnx_integers(call, index, "shape", &dims));
+  LK_REQUIRE(dims.is_given && dims.count <= LK_MAX_RANK,
+             "its shape is missing, or has more than %d axes", LK_MAX_RANK);
+  for (*out = (lk_shape){0}; out->rank < dims.count; out->rank++) {
+    LK_REQUIRE(dims.values[out->rank] >= LK_UNKNOWN, "its shape has the dim %" PRId64,
+               dims.values[out->rank]);
+    out->dims[out->rank] = dims.values[out->rank];
+  }
+  return LK_OK;
+}
+
+lk_status lk_onnx_dtype(const lk_onnx_call *call, const char *name, lk_dtype *dtype) {
+  const Pb__Attribute *code = lk_find_attribute(call->proto, name);
+  if (!code) return LK_OK;
+  *dtype = lk_dtype_from_onnx(code->integer);
+  if (*dtype != LK_NO_DTYPE) return LK_OK;
+  return lk_fail(LK_UNSUPPORTED, "its %s, ONNX type %" PRId64 ", is not supported", name,
+                 code->integer);
 }

@@ -23,10 +23,19 @@ typedef struct lk_onnx_op {
   lk_status (*lower)(const lk_onnx_call *);
   const lk_op_def *same; /* The op that it is, for a lowering that serves several. */
   bool has_many_outputs; /* Otherwise only the first may be read. */
+  bool may_lack_input;   /* Otherwise the first must be given. */
+  /* What differs between the ops that share one lowering. */
+  lk_value (*function)(lk_graph *g, lk_value x, const Pb__Node *node);
+  lk_value (*reduction)(lk_graph *g, lk_value x, const lk_attrs *over);
 } lk_onnx_op;
 
-/* Each table ends with a zeroed entry. */
-extern const lk_onnx_op lk_onnx_math_ops[], lk_onnx_shape_ops[], lk_onnx_layer_ops[];
+/* A table per file, each ending with a zeroed entry; and all of them, up to NULL. */
+extern const lk_onnx_op lk_onnx_math_ops[], lk_onnx_activation_ops[], lk_onnx_logic_ops[],
+    lk_onnx_reduction_ops[], lk_onnx_shape_ops[], lk_onnx_indexing_ops[], lk_onnx_random_ops[];
+
+extern const lk_onnx_op lk_onnx_layer_ops[];
+
+extern const lk_onnx_op *const lk_onnx_tables[];
 
 /* NULL if the node's op is not supported. */
 const lk_onnx_op *lk_find_onnx_op(const Pb__Node *node);
@@ -60,5 +69,20 @@ lk_status lk_onnx_axes(const lk_onnx_call *call, int index, const char *name, in
 lk_status lk_onnx_axis(const lk_onnx_call *call, int fallback, int rank, int *out);
 /* Leaves `*value` alone if the input is left out. */
 lk_status lk_onnx_scalar(const lk_onnx_call *call, int index, const char *name, double *value);
+/* The attribute "shape", or input `index` (or -1). A dim may be LK_UNKNOWN. */
+lk_status lk_onnx_shape(const lk_onnx_call *call, int index, lk_shape *out);
+/* Leaves `*dtype` alone if the attribute is absent. */
+lk_status lk_onnx_dtype(const lk_onnx_call *call, const char *name, lk_dtype *dtype);
+/* An input that decides a shape or an attribute. Under `predict --whole` it may follow from data.
+ */
+lk_status lk_onnx_constant(const lk_onnx_call *call, int index, const char *name, lk_tensor *out);
+
+/* ---- What one family's lowerings lend to others ---- */
+
+lk_value lk_log_softmax(lk_graph *g, lk_value x, int axis);
+
+/* Outside training, the mean of a random mask. With `test` lk_op_less, `event` compares a uniform
+ * draw; with lk_op_add, it adds one, and is about to be floored. Otherwise LK_NO_VALUE. */
+lk_value lk_chance_of(lk_graph *g, lk_value event, const lk_op_def *test);
 
 #endif

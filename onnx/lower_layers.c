@@ -1,4 +1,4 @@
-/* ONNX's convolution, pooling, norms, attention and dropout. */
+/* ONNX's convolution, pooling, norms and attention. */
 #include "onnx/lower.h"
 
 #include <math.h>
@@ -149,16 +149,6 @@ static lk_status lower_attention(const lk_onnx_call *call) {
                                          lk_integer_attribute(call->proto, "is_causal", 0)));
 }
 
-/* PyTorch leaves the training_mode input off attention's dropout, so a rate alone counts as on. */
-static lk_status lower_dropout(const lk_onnx_call *call) {
-  double rate = lk_real_attribute(call->proto, "ratio", 0.5);
-  double is_on = call->opset < 12 || lk_onnx_input(call, 1);
-  LK_TRY(lk_onnx_scalar(call, 1, "ratio", &rate));
-  LK_TRY(lk_onnx_scalar(call, 2, "training_mode", &is_on));
-  return lk_onnx_give(call,
-                      is_on != 0 ? lk_dropout(call->g, call->inputs[0], rate) : call->inputs[0]);
-}
-
 static lk_status lower_cross_entropy(const lk_onnx_call *call) {
   double smoothing = lk_real_attribute(call->proto, "label_smoothing", 0);
   return lk_onnx_give(
@@ -174,7 +164,6 @@ const lk_onnx_op lk_onnx_layer_ops[] = {
     {"LayerNormalization", lower_layer_norm},
     {"Softmax", lower_softmax},
     {"Attention", lower_attention},
-    {"Dropout", lower_dropout},
     {"CrossEntropy", lower_cross_entropy},
     {0},
 };

@@ -1,4 +1,5 @@
-/* ONNX's pointwise ops, reductions and products. */
+/* ONNX's arithmetic, casts and products. */
+#include "onnx/builders.h"
 #include "onnx/lower.h"
 
 static lk_status lower_same(const lk_onnx_call *call) {
@@ -12,17 +13,42 @@ static lk_status lower_identity(const lk_onnx_call *call) {
   return lk_onnx_give(call, call->inputs[0]);
 }
 
-static lk_status lower_greater(const lk_onnx_call *call) {
-  return lk_onnx_give(call, lk_less(call->g, lk_onnx_input(call, 1), call->inputs[0]));
+static lk_value join_inputs(const lk_onnx_call *call, const lk_op_def *op) {
+  lk_value y = call->inputs[0];
+  for (int i = 1; i < call->input_count; i++)
+    y = lk_emit(call->g, op, NULL, LK_INPUTS(y, call->inputs[i]));
+  return y;
 }
 
-static lk_status lower_not(const lk_onnx_call *call) {
-  return lk_onnx_give(call, lk_equal(call->g, call->inputs[0], lk_scalar(call->g, LK_BOOL, 0)));
+static lk_status lower_variadic(const lk_onnx_call *call) {
+  return lk_onnx_give(call, join_inputs(call, call->op->same));
 }
 
-static lk_status lower_reciprocal(const lk_onnx_call *call) {
-  return lk_onnx_give(call,
-                      lk_div(call->g, lk_number(call->g, call->inputs[0], 1), call->inputs[0]));
+static lk_status lower_mean(const lk_onnx_call *call) {
+  LK_TRY(lk_require_float(&lk_info(call->g, call->inputs[0])->type, "the input"));
+  lk_value sum = join_inputs(call, &lk_op_add);
+  return lk_onnx_give(call, lk_div(call->g, sum, lk_number(call->g, sum, call->input_count)));
+}
+
+static lk_value clip_bound(const lk_onnx_call *call, int index, const char *name) {
+  const Pb__Attribute *bound = lk_find_attribute(call->proto, name);
+  return bound ? lk_number(call->g, call->inputs[0], bound->real) : lk_onnx_input(call, index);
+}
+
+static lk_status lower_clip(const lk_onnx_call *call) {
+  lk_value low = clip_bound(call, 1, "min");
+  return lk_onnx_give(call, lk_clip(call->g, call->inputs[0], low, clip_bound(call, 2, "max")));
+}
+
+static lk_status lower_relu(const lk_onnx_call *call) {
+  lk_value x = call->inputs[0];
+  if (lk_is_float(lk_dtype_of(call->g, x))) return lower_same(call);
+  return lk_onnx_give(call, lk_maximum(call->g, x, lk_number(call->g, x, 0)));
+}
+
+static lk_status lower_floor(const lk_onnx_call *call) {
+  lk_value mean_mask = lk_chance_of(call->g, call->inputs[0], &lk_op_add);
+  return mean_mask ? lk_onnx_give(call, mean_mask) : lower_same(call);
 }
 
 static lk_status lower_mod(const lk_onnx_call *call) {
@@ -63,18 +89,9 @@ static lk_status lower_cast(const lk_onnx_call *call) {
   if (call->input_count > 1) dtype = lk_dtype_of(call->g, call->inputs[1]);
   if (dtype == LK_NO_DTYPE)
     return lk_fail(LK_UNSUPPORTED, "the type that it casts to is not supported");
-  return lk_onnx_give(call, lk_cast(call->g, call->inputs[0], dtype));
-}
-
-static lk_status lower_reduce(const lk_onnx_call *call) {
-  lk_attrs attrs = {.keep_dim = lk_integer_attribute(call->proto, "keepdims", 1),
-                    .mean = strcmp(call->op->type, "ReduceMean") == 0,
-                    .largest = strcmp(call->op->type, "ReduceMax") == 0};
-  LK_TRY(lk_onnx_axes(call, 1, "axes", lk_rank_of(call->g, call->inputs[0]), &attrs.axis_count,
-                      attrs.axes));
-  if (attrs.axis_count == 0 && lk_integer_attribute(call->proto, "noop_with_empty_axes", 0))
-    return lower_identity(call);
-  return lk_onnx_give(call, lk_emit(call->g, &lk_op_reduce, &attrs, LK_INPUTS(call->inputs[0])));
+  lk_value x = call->inputs[0];
+  lk_value mean_mask = lk_is_float(dtype) ? lk_chance_of(call->g, x, &lk_op_less) : LK_NO_VALUE;
+  return lk_onnx_give(call, lk_cast(call->g, mean_mask ? mean_mask : x, dtype));
 }
 
 static lk_status lower_gemm(const lk_onnx_call *call) {
@@ -104,17 +121,17 @@ const lk_onnx_op lk_onnx_math_ops[] = {
     {"Erf", lower_same, &lk_op_erf},
     {"Tanh", lower_same, &lk_op_tanh},
     {"Sigmoid", lower_same, &lk_op_sigmoid},
-    {"Relu", lower_same, &lk_op_relu},
+    {"Relu", lower_relu, &lk_op_relu},
     {"Abs", lower_same, &lk_op_abs},
-    {"Floor", lower_same, &lk_op_floor},
+    {"Floor", lower_floor, &lk_op_floor},
     {"Round", lower_same, &lk_op_round},
     {"Sin", lower_same, &lk_op_sin},
     {"Cos", lower_same, &lk_op_cos},
     {"Asin", lower_same, &lk_op_asin},
     {"Acos", lower_same, &lk_op_acos},
     {"Atan", lower_same, &lk_op_atan},
-    {"Max", lower_same, &lk_op_maximum},
-    {"Min", lower_same, &lk_op_minimum},
+    {"Max", lower_variadic, &lk_op_maximum},
+    {"Min", lower_variadic, &lk_op_minimum},
     {"BitwiseAnd", lower_same, &lk_op_bit_and},
     {"BitwiseOr", lower_same, &lk_op_bit_or},
     {"BitwiseXor", lower_same, &lk_op_bit_xor},
@@ -124,14 +141,11 @@ const lk_onnx_op lk_onnx_math_ops[] = {
     {"Pow", lower_pow, &lk_op_pow},
     {"Gelu", lower_gelu, &lk_op_gelu},
     {"Identity", lower_identity},
-    {"Greater", lower_greater},
-    {"Not", lower_not},
-    {"Reciprocal", lower_reciprocal},
+    {"Sum", lower_variadic, &lk_op_add},
+    {"Mean", lower_mean},
+    {"Clip", lower_clip},
     {"Cast", lower_cast},
     {"CastLike", lower_cast},
-    {"ReduceMean", lower_reduce},
-    {"ReduceSum", lower_reduce},
-    {"ReduceMax", lower_reduce},
     {"Gemm", lower_gemm},
     {0},
 };

@@ -1,21 +1,9 @@
 /* ONNX's ops on shapes and positions. */
+#include "onnx/builders.h"
 #include "onnx/lower.h"
 
 #include <inttypes.h>
 #include <math.h>
-
-static lk_status shape_input(const lk_onnx_call *call, int index, lk_shape *out) {
-  lk_integers dims;
-  LK_TRY(lk_onnx_integers(call, index, "shape", &dims));
-  LK_REQUIRE(dims.is_given && dims.count <= LK_MAX_RANK,
-             "its shape is missing, or has more than %d axes", LK_MAX_RANK);
-  for (*out = (lk_shape){0}; out->rank < dims.count; out->rank++) {
-    LK_REQUIRE(dims.values[out->rank] >= LK_UNKNOWN, "its shape has the dim %" PRId64,
-               dims.values[out->rank]);
-    out->dims[out->rank] = dims.values[out->rank];
-  }
-  return LK_OK;
-}
 
 static lk_status lower_shape(const lk_onnx_call *call) {
   lk_shape shape = lk_shape_of(call->g, call->inputs[0]);
@@ -27,7 +15,7 @@ static lk_status lower_shape(const lk_onnx_call *call) {
 
 static lk_status lower_constant_of_shape(const lk_onnx_call *call) {
   lk_shape shape;
-  LK_TRY(shape_input(call, 0, &shape));
+  LK_TRY(lk_onnx_shape(call, 0, &shape));
   const Pb__Attribute *attribute = lk_find_attribute(call->proto, "value");
   lk_tensor value = {{.dtype = LK_F32}, (float[]){0}};
   if (attribute && attribute->tensor)
@@ -63,7 +51,7 @@ static lk_status lower_range(const lk_onnx_call *call) {
 
 static lk_status lower_reshape(const lk_onnx_call *call) {
   lk_shape shape;
-  LK_TRY(shape_input(call, 1, &shape));
+  LK_TRY(lk_onnx_shape(call, 1, &shape));
   for (int axis = 0; axis < shape.rank && !lk_integer_attribute(call->proto, "allowzero", 0);
        axis++)
     if (shape.dims[axis] == 0) shape.dims[axis] = LK_SAME_DIM;
@@ -72,7 +60,7 @@ static lk_status lower_reshape(const lk_onnx_call *call) {
 
 static lk_status lower_expand(const lk_onnx_call *call) {
   lk_shape shape;
-  LK_TRY(shape_input(call, 1, &shape));
+  LK_TRY(lk_onnx_shape(call, 1, &shape));
   return lk_onnx_give(call, lk_expand(call->g, call->inputs[0], shape));
 }
 
@@ -144,10 +132,80 @@ static lk_status lower_concat(const lk_onnx_call *call) {
   return lk_onnx_give(call, lk_concat(call->g, call->input_count, call->inputs, axis));
 }
 
-static lk_status lower_gather(const lk_onnx_call *call) {
-  int axis = 0;
-  LK_TRY(lk_onnx_axis(call, 0, lk_rank_of(call->g, call->inputs[0]), &axis));
-  return lk_onnx_give(call, lk_gather(call->g, call->inputs[0], lk_onnx_input(call, 1), axis));
+static lk_status lower_size(const lk_onnx_call *call) {
+  return lk_onnx_give(call,
+                      lk_scalar(call->g, LK_I64, (double)lk_size_of(call->g, call->inputs[0])));
+}
+
+/* Each axis is repeated as a view with a new axis before it, and the two are then merged. */
+static lk_status lower_tile(const lk_onnx_call *call) {
+  lk_graph *g = call->g;
+  lk_value x = call->inputs[0];
+  lk_integers repeats;
+  LK_TRY(lk_onnx_integers(call, 1, "repeats", &repeats));
+  LK_REQUIRE(repeats.count == lk_rank_of(g, x), "it has %d repeats for %d axes", repeats.count,
+             lk_rank_of(g, x));
+  for (int axis = repeats.count - 1; axis >= 0; axis--) {
+    int64_t count = repeats.values[axis];
+    LK_REQUIRE(count >= 0, "its repeats must not be negative");
+    if (count == 1) continue;
+    bool needs_axis = lk_dim(g, x, axis) != 1;
+    if (needs_axis) x = lk_add_axis(g, x, axis);
+    lk_shape repeated = lk_shape_of(g, x);
+    repeated.dims[axis] = count;
+    x = lk_expand(g, x, repeated);
+    if (needs_axis) x = lk_merge_axes(g, x, axis, axis + 2);
+  }
+  return lk_onnx_give(call, x);
+}
+
+static lk_status read_block(const lk_onnx_call *call, int64_t *out) {
+  *out = lk_integer_attribute(call->proto, "blocksize", 0);
+  LK_REQUIRE(*out > 0 && *out <= INT16_MAX, "its blocksize is out of range");
+  return lk_require_rank(&lk_info(call->g, call->inputs[0])->type, 4, "the input");
+}
+
+/* Views x as `split`, permutes that, and views the result as `joined`. */
+static lk_status regroup(const lk_onnx_call *call, lk_shape split, const int *order,
+                         lk_shape joined) {
+  lk_value pieces = lk_reshape(call->g, call->inputs[0], split);
+  pieces = lk_transpose(call->g, pieces, split.rank, order);
+  return lk_onnx_give(call, lk_reshape(call->g, pieces, joined));
+}
+
+static lk_status lower_depth_to_space(const lk_onnx_call *call) {
+  int64_t block = 0;
+  LK_TRY(read_block(call, &block));
+  const int64_t *in = lk_info(call->g, call->inputs[0])->type.shape.dims;
+  int64_t channels = in[1] / (block * block);
+  lk_shape joined = LK_SHAPE(in[0], channels, in[2] * block, in[3] * block);
+  if (strcmp(lk_text_attribute(call->proto, "mode", "DCR"), "CRD") == 0)
+    return regroup(call, LK_SHAPE(in[0], channels, block, block, in[2], in[3]),
+                   (int[]){0, 1, 4, 2, 5, 3}, joined);
+  return regroup(call, LK_SHAPE(in[0], block, block, channels, in[2], in[3]),
+                 (int[]){0, 3, 4, 1, 5, 2}, joined);
+}
+
+static lk_status lower_space_to_depth(const lk_onnx_call *call) {
+  int64_t block = 0;
+  LK_TRY(read_block(call, &block));
+  const int64_t *in = lk_info(call->g, call->inputs[0])->type.shape.dims;
+  LK_REQUIRE(in[2] >= block && in[3] >= block, "its blocksize is larger than the image");
+  int64_t height = in[2] / block;
+  int64_t width = in[3] / block;
+  return regroup(call, LK_SHAPE(in[0], in[1], height, block, width, block),
+                 (int[]){0, 3, 5, 1, 2, 4}, LK_SHAPE(in[0], in[1] * block * block, height, width));
+}
+
+static lk_status lower_eye_like(const lk_onnx_call *call) {
+  lk_graph *g = call->g;
+  lk_type type = lk_info(g, call->inputs[0])->type;
+  LK_TRY(lk_require_rank(&type, 2, "the input"));
+  LK_TRY(lk_onnx_dtype(call, "dtype", &type.dtype));
+  lk_value rows = lk_add_axis(g, lk_positions(g, LK_I64, type.shape.dims[0], 1), 1);
+  rows = lk_shift(g, rows, (double)lk_integer_attribute(call->proto, "k", 0));
+  lk_value is_diagonal = lk_equal(g, rows, lk_positions(g, LK_I64, type.shape.dims[1], 1));
+  return lk_onnx_give(call, lk_cast(g, is_diagonal, type.dtype));
 }
 
 static lk_status lower_trilu(const lk_onnx_call *call) {
@@ -247,7 +305,11 @@ const lk_onnx_op lk_onnx_shape_ops[] = {
     {"Transpose", lower_transpose},
     {"Slice", lower_slice},
     {"Concat", lower_concat},
-    {"Gather", lower_gather},
+    {"Size", lower_size},
+    {"Tile", lower_tile},
+    {"DepthToSpace", lower_depth_to_space},
+    {"SpaceToDepth", lower_space_to_depth},
+    {"EyeLike", lower_eye_like},
     {"Trilu", lower_trilu},
     {"Split", lower_split, .has_many_outputs = true},
     {"SplitToSequence", lower_split_to_sequence},

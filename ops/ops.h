@@ -12,7 +12,7 @@
   X(add) X(sub) X(mul) X(div) X(mod) X(pow) X(equal) X(less) X(where) X(cast) X(copy) X(neg) \
   X(sqrt) X(exp) X(log) X(erf) X(tanh) X(sigmoid) X(relu) X(gelu) X(gelu_tanh) \
   X(abs) X(floor) X(round) X(sin) X(cos) X(asin) X(acos) X(atan) X(log1p) X(maximum) X(minimum) \
-  X(floor_divide) X(fmod) X(bit_and) X(bit_or) X(bit_xor) \
+  X(floor_divide) X(fmod) X(bit_and) X(bit_or) X(bit_xor) X(detach) \
   X(binary_cross_entropy) X(relu_grad) X(gelu_grad) X(gelu_tanh_grad) X(chain) \
   /* views.c, indexing.c, reduce.c */ \
   X(reshape) X(transpose) X(slice) X(expand) X(squeeze) \
@@ -21,8 +21,8 @@
   X(sequence_pad) X(sequence_unpad) X(sequence_pool) X(sequence_lengths) X(sequence_offsets) \
   X(lod_reset) X(check_offsets) X(add_up_lengths) X(pad_rows) X(unpad_rows) X(spread_rows) \
   X(pool_rows) \
-  /* ranking.c, similarity.c */ \
-  X(top_k) X(cosine_similarity) \
+  /* links.c, ranking.c, similarity.c */ \
+  X(link_indices) X(top_k) X(cosine_similarity) \
   /* matmul.c, conv.c, pool.c */ \
   X(matmul) X(gemm) X(conv) X(conv_input_grad) X(conv_filter_grad) \
   X(max_pool) X(max_pool_grad) X(average_pool) X(average_pool_grad) \
@@ -74,6 +74,11 @@ lk_status lk_check_epilogue(const lk_node *node, const lk_type *in, const lk_typ
 lk_value lk_number(lk_graph *g, lk_value like, double value);
 lk_value lk_scale(lk_graph *g, lk_value x, double factor);
 lk_value lk_zeros_like(lk_graph *g, lk_value x);
+
+/* x, as a constant to the gradient. */
+lk_value lk_detach(lk_graph *g, lk_value x);
+/* Emits a random_drop node, as the graph's next layer. */
+lk_value lk_emit_random(lk_graph *g, lk_value x, lk_attrs attrs);
 
 /* scale * the sum over the axes in the bit mask `axes`, which stay as dims of 1. */
 lk_value lk_sum_axes(lk_graph *g, lk_value x, unsigned axes, double scale);

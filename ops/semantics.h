@@ -39,6 +39,11 @@ lk_lookup lk_lookup_of(const lk_node *node, const lk_shape *table, const lk_type
 /* Where in the table row `row` starts. Refuses an index out of range. */
 lk_status lk_locate_row(const lk_lookup *lookup, const void *indices, size_t row, size_t *out);
 
+/* A link_indices node as `rows` rows of `index_count` indices, and the work on one of them. */
+lk_lookup lk_links_of(const lk_node *node, const lk_type *indices);
+lk_status lk_link_row(const lk_lookup *lookup, const void *indices, size_t row, int64_t *last,
+                      int64_t *previous);
+
 /* Axis 0 is the rows, and axis 1 the columns. */
 lk_pool_axis lk_pool_axis_of(const lk_window *window, int axis, int64_t dim);
 

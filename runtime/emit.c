@@ -131,6 +131,42 @@ lk_value lk_emit(lk_graph *g, const lk_op_def *op, const lk_attrs *attrs, int in
   return outputs[0];
 }
 
+static lk_value known_as(const lk_graph *g, lk_value value) {
+  return lk_made_by(g, value, &lk_op_constant) ? value : lk_info(g, value)->known;
+}
+
+/* Emits the node again on its inputs' constants, where it folds. */
+static void evaluate(lk_graph *g, const lk_node *node) {
+  lk_value *inputs =
+      lk_graph_alloc(g, (size_t)node->input_count + (size_t)node->output_count, sizeof *inputs);
+  if (!inputs || node->op->traits & LK_LEAF) return;
+  for (int i = 0; i < node->input_count; i++) {
+    inputs[i] = known_as(g, node->inputs[i]);
+    if (node->inputs[i] && !inputs[i]) return;
+  }
+  lk_value *outputs = inputs + node->input_count;
+  lk_emit_all(g, node->op, &node->attrs, node->input_count, inputs, outputs);
+  for (int i = 0; i < node->output_count; i++)
+    g->values[node->outputs[i]]->known = known_as(g, outputs[i]);
+}
+
+lk_tensor lk_evaluate_now(lk_graph *g, lk_value value) {
+  const lk_node *producer = lk_info(g, value)->producer;
+  if (!g->as_written || !producer) return lk_constant_of(g, value);
+  bool *needed =
+      known_as(g, value) ? NULL : lk_graph_alloc(g, (size_t)producer->place + 1, sizeof *needed);
+  if (needed) needed[producer->place] = true;
+  for (int place = producer->place; needed && place >= 0; place--) {
+    const lk_node *node = g->nodes[place];
+    for (int i = 0; needed[place] && i < node->input_count; i++)
+      if (node->inputs[i] && !known_as(g, node->inputs[i]))
+        needed[lk_info(g, node->inputs[i])->producer->place] = true;
+  }
+  for (int place = 0; needed && place <= producer->place; place++)
+    if (needed[place]) evaluate(g, g->nodes[place]);
+  return lk_constant_of(g, known_as(g, value));
+}
+
 static lk_status verify_node(const lk_graph *g, const lk_node *node, lk_arena *scratch) {
   size_t count = (size_t)node->input_count + (size_t)node->output_count;
   lk_type *types = lk_arena_alloc(scratch, count, sizeof *types);

@@ -51,6 +51,7 @@ lk_graph *lk_graph_derive(const lk_graph *like, lk_arena *arena) {
                       .concrete = like->concrete,
                       .is_alone = like->is_alone,
                       .training = like->training,
+                      .as_written = like->as_written,
                       .mixed = like->mixed};
   return start_values(graph) ? graph : NULL;
 }

@@ -9,7 +9,8 @@
 typedef struct lk_value_info {
   lk_type type;
   const lk_node *producer;
-  int readers; /* While a pass builds the graph: how many inputs and results will read it. */
+  lk_value known; /* In a graph that runs as written: a constant with its elements, or none yet. */
+  int readers;    /* While a pass builds the graph: how many inputs and results will read it. */
   /* Set by the layout pass: the value that owns the memory, and this one's place in it. */
   lk_value storage;
   lk_view view;
@@ -51,11 +52,12 @@ struct lk_graph {
   lk_status status;
   const char *error;
 
-  bool concrete; /* All shapes are known, so sugar is expanded as it is emitted. */
-  bool folding;  /* Nodes with constant inputs are computed as they are emitted. */
-  bool is_alone; /* No other replica exists, so collectives may be folded too. */
-  bool training; /* Whether dropout and batch norm expand to their training forms. */
-  bool mixed;    /* Float values may differ in storage type: inference sees them as fp32. */
+  bool concrete;   /* All shapes are known, so sugar is expanded as it is emitted. */
+  bool folding;    /* Nodes with constant inputs are computed as they are emitted. */
+  bool is_alone;   /* No other replica exists, so collectives may be folded too. */
+  bool training;   /* Whether dropout and batch norm expand to their training forms. */
+  bool as_written; /* It runs once, on data that is at hand, and each node's own mode holds. */
+  bool mixed;      /* Float values may differ in storage type: inference sees them as fp32. */
   lk_value random_key;
   int random_streams;
 
@@ -132,6 +134,10 @@ lk_value lk_emit(lk_graph *g, const lk_op_def *op, const lk_attrs *attrs, int in
   (int)(sizeof((lk_value[]){__VA_ARGS__}) / sizeof(lk_value)), (lk_value[]) {                      \
     __VA_ARGS__                                                                                    \
   }
+
+/* Like lk_constant_of(). In a graph that runs as written, it first computes what it must from the
+ * inputs' known elements, for a value that decides a shape. */
+lk_tensor lk_evaluate_now(lk_graph *g, lk_value value);
 
 /* Runs the op's reference kernel, or copies through its view. Outputs must be zeroed. */
 lk_status lk_run_reference(const lk_node *node, const lk_tensor *in, const lk_tensor *out);

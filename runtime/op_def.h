@@ -22,7 +22,7 @@ typedef struct lk_attrs {
   int output_count; /* For an op with LK_VARIADIC outputs. */
   double scale, epsilon, momentum, rate;
   bool transpose_a, transpose_b, keep_dim, mean, causal, relu, frozen, accumulate, direct;
-  bool largest, uncentred, batched;
+  bool largest, uncentred, batched, draws;
   const void *data; /* A payload in the graph's arena, such as a constant's elements. */
   size_t bytes;
 } lk_attrs;

@@ -28,6 +28,8 @@ foreach(source ${programs})
   add_lockstep_test(${name} ${name} CUDA_VISIBLE_DEVICES=-1)
 endforeach()
 target_sources(test_ops PRIVATE op_cases.c)
+file(GLOB onnx_cases CONFIGURE_DEPENDS onnx_cases/*.c)
+target_sources(test_onnx_ops PRIVATE ${onnx_cases})
 target_sources(test_readers PRIVATE fuzz/readers.c)
 
 if(LOCKSTEP_FUZZ)

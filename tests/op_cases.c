@@ -71,6 +71,7 @@ const op_case op_cases[] = {
     {&lk_op_bit_xor, "u8[2]=12,255 u8[]=10", "u8[2]=6,245", "f32[2] f32[2] ! must be integers", .is_rare = true},
     {&lk_op_pow, "i64[4]=3,-1,2,5 i64[4]=4,-3,-1,0", "i64[4]=81,-1,0,1", .is_rare = true},
     {&lk_op_abs, X, "f32[3]=1,0.5,2", "bool[3] ! not bool"},
+    {&lk_op_detach, X, X, "- ! input 0 is missing", .constants = ~0U},
     {&lk_op_floor, "f32[3]=-1.5,0.5,2.25", "f32[3]=-2,0,2", NOT_FLOAT},
     {&lk_op_round, "f32[4]=-1.5,0.5,2.5,2.75", "f32[4]=-2,0,2,3", NOT_FLOAT, .constants = ~0U},
     {&lk_op_sin, X, "f32[3]=-0.841471,0.4794255,0.9092974", NOT_FLOAT},
@@ -147,6 +148,8 @@ const op_case op_cases[] = {
      .is_rare = true},
     {&lk_op_top_k, "f32[17,3001]", .attrs = {.index = 9}},
     {&lk_op_gather, "f32[2,700,8] i64[4500]~0:699", .attrs = {.axis = 1}},
+    {&lk_op_link_indices, "i64[2,3]=1,-1,1,0,2,2", "i64[2,4]=-1,2,-1,1,0,-1,2,-1 i64[2,3]=-1,-1,0,-1,-1,1", "f32[3] ! rows of int32", {.end = 4}},
+    {&lk_op_link_indices, "i32[3,1501]~-40:39", .attrs = {.end = 40}},
     {&lk_op_scatter_add, "f32[3,1]=1,2,4 i64[3]=2,0,2", "f32[3,1]=2,0,5", "f32[3,2] i64[3] ! the rows must be", {DIMS(2, 3, 1)}},
     {&lk_op_scatter_add, "f32[7,19] i64[7]~0:4 f32[5,19]", .attrs = {DIMS(2, 5, 19)}},
 
@@ -313,6 +316,7 @@ const op_case op_cases[] = {
     {&lk_op_dropout, NULL, NULL, "f32[3] ! the rate must be from 0 to 1", {.rate = 1.5}},
     {&lk_op_random_drop, X " i64[2]", "f32[3]=0,0,0", "f32[3] i64[1] ! the key must be", {.rate = 1}},
     /* The elements' places in the global batch cross 2^32. */
+    {&lk_op_random_drop, "f32[5,45] i64[2]=7,3", .attrs = {.index = 2, .step = 45, .draws = true}},
     {&lk_op_random_drop, "f32[3,45] i64[2]=7,95443716", .attrs = {.rate = 0.5, .index = 3, .step = 45}},
 
     /* ---- Quantization. Its gradients pass straight through, so differences do not show them. ---- */

@@ -32,7 +32,7 @@ static lk_tensor parse_numbers(const char *text) {
   double *numbers = test_memory(strlen(text), sizeof *numbers);
   int64_t count = 0;
   for (char *next = (char *)text + 1; !strchr("]}", *next); next += *next == ',') {
-    expect(strchr("?-0123456789", *next), "'%s' is no list of numbers", text);
+    expect(strchr("?-0123456789in", *next), "'%s' is no list of numbers", text);
     bool is_unknown = *next == '?';
     numbers[count++] = is_unknown ? LK_UNKNOWN : strtod(next, &next);
     next += is_unknown;
@@ -47,11 +47,9 @@ static void *numbers_as(const lk_tensor *numbers, lk_dtype dtype) {
 }
 
 static lk_tensor parse_tensor(const char *word) {
-  static const char *const names[LK_DTYPE_COUNT] = {[LK_F32] = "f32[",
-                                                    [LK_F16] = "f16[",
-                                                    [LK_I32] = "i32[",
-                                                    [LK_I64] = "i64[",
-                                                    [LK_BOOL] = "bool["};
+  static const char *const names[LK_DTYPE_COUNT] = {
+      [LK_F32] = "f32[", [LK_F64] = "f64[", [LK_F16] = "f16[", [LK_I8] = "i8[",
+      [LK_U8] = "u8[",   [LK_I32] = "i32[", [LK_I64] = "i64[", [LK_BOOL] = "bool["};
   lk_tensor tensor = {0};
   for (lk_dtype dtype = LK_F32; dtype <= LK_BOOL; dtype++)
     if (names[dtype] && strstr(word, names[dtype]) == word) tensor.type.dtype = dtype;

@@ -5,7 +5,6 @@
 
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 /* Only what says how to score a model carries over from its run; the layout is this launch's. */
 static lk_status inherit_from_run(lk_settings *settings, const char *text) {
@@ -65,12 +64,9 @@ typedef struct predictions {
   size_t first_place; /* The sample at the start of the arrays. */
 } predictions;
 
-static lk_status make_room(predictions *self, const char *path, lk_arena *scratch) {
+static lk_status make_room(predictions *self, lk_arena *scratch) {
   lk_arena *arena = &self->engine.arena;
   bool is_root = self->engine.world->rank == 0;
-  if (is_root && access(lk_parent_of(path).text, W_OK) != 0)
-    return lk_fail_errno(LK_INVALID, "write", path);
-  LK_REQUIRE(!is_root || !lk_is_folder(path), "%s is a folder, not the .npz file to write", path);
   int64_t rows = lk_probe_rows(&self->task);
   lk_graph *forward = NULL;
   LK_TRY(lk_build_forward(&self->task, rows, scratch, &forward));
@@ -129,7 +125,7 @@ static lk_status collect(const predictions *self, lk_batch batch) {
 static lk_status predict_all(predictions *self, const char *path) {
   lk_world *world = self->engine.world;
   lk_arena scratch = {0};
-  lk_status status = make_room(self, path, &scratch);
+  lk_status status = make_room(self, &scratch);
   lk_arena_free(&scratch);
   LK_TRY(lk_world_agree(world, status));
   for (int64_t index = 0; index < lk_steps_per_epoch(&self->task.sampler); index++) {
@@ -146,10 +142,7 @@ static lk_status predict_all(predictions *self, const char *path) {
 
 lk_status lk_predict(lk_world *world, const lk_graph *graph, const lk_data *data,
                      const lk_settings *settings, const char *path) {
-  LK_TRY(lk_world_agree(
-      world, data && lk_data_reads(data, path)
-                 ? lk_fail(LK_INVALID, "%s is the data: write the outputs to another file", path)
-                 : LK_OK));
+  LK_TRY(lk_world_agree(world, world->rank == 0 ? lk_check_npz_path(data, path) : LK_OK));
   predictions self = {0};
   lk_status status = open_engine(&self.engine, &self.task, LK_PREDICTING, world,
                                  &(lk_job){.graph = graph, .data = data, .settings = settings});

@@ -7,7 +7,8 @@
 #include "executor/buckets.h"
 #include "ops/shared/update.h"
 
-/* An input's real type. With data, the input becomes a constant. */
+/* An input's real type. With data, the input becomes a constant; in a model that runs as written,
+ * only for the nodes whose shapes or attributes it decides. */
 typedef struct lk_binding {
   const char *name;
   lk_tensor tensor;

@@ -13,11 +13,15 @@ static lk_status bind(lk_rewrite *rewrite, int count, const lk_binding *bindings
   LK_TRY(lk_node_context(
       lk_require_type(&tensor->type, node->attrs.dtype, node->attrs.shape, "its data"), node));
   node->attrs.shape = tensor->type.shape;
-  if (tensor->data) {
-    rewrite->outputs[0] = lk_graph_add_constant(rewrite->to, &tensor->type, tensor->data);
-  } else {
-    lk_rewrite_keep(rewrite);
+  lk_graph *g = rewrite->to;
+  lk_value known =
+      tensor->data ? lk_graph_add_constant(g, &tensor->type, tensor->data) : LK_NO_VALUE;
+  if (known && !g->as_written) {
+    rewrite->outputs[0] = known;
+    return LK_OK;
   }
+  lk_rewrite_keep(rewrite);
+  if (rewrite->outputs[0]) g->values[rewrite->outputs[0]]->known = known;
   return LK_OK;
 }
 
@@ -32,6 +36,10 @@ lk_status lk_specialize(const lk_graph *model, int binding_count, const lk_bindi
   for (const lk_node *node; (node = lk_rewrite_next(&rewrite));) {
     if (node->op == &lk_op_input) {
       LK_TRY(bind(&rewrite, binding_count, bindings));
+    } else if (node->op == &lk_op_weight && g->as_written) {
+      const lk_weight *weight = &g->weights[node->attrs.index];
+      rewrite.outputs[0] =
+          lk_graph_add_constant(g, &(lk_type){LK_F32, weight->shape}, weight->data);
     } else {
       lk_rewrite_keep(&rewrite);
     }

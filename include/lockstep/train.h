@@ -76,6 +76,12 @@ LK_API LK_MUST_USE lk_status lk_evaluate(lk_world *world, const lk_graph *graph,
 LK_API LK_MUST_USE lk_status lk_predict(lk_world *world, const lk_graph *graph, const lk_data *data,
                                         const lk_settings *settings, const char *path);
 
+/* The same with no sample axis: each array is fed once, whole, and every node runs as ONNX defines
+ * it, in the training mode that it has itself. The world must be one process. */
+LK_API LK_MUST_USE lk_status lk_predict_whole(lk_world *world, const lk_graph *graph,
+                                              const lk_data *data, const lk_settings *settings,
+                                              const char *path);
+
 /* Describes an ONNX file or a run folder, and the step that would train it, as text or as JSON.
  * `data` may be NULL if only the batch dim is unknown. `dot_path`, unless it is NULL, gets the
  * graph before and after the passes as Graphviz DOT. A model with ops that are not supported fails,

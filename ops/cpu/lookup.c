@@ -32,4 +32,24 @@ static lk_status prepare_gather(const lk_cpu_request *request, lk_cpu_kernel *cp
   return LK_OK;
 }
 
-lk_cpu_entries lk_lookup_entries = {{&lk_op_gather, prepare_gather, sizeof(gather), ~0U}, {0}};
+static lk_status run_links(const lk_cpu_call *call) {
+  const lk_lookup *lookup = &((const gather *)call->kernel)->lookup;
+  lk_range rows = lk_part_of(call, lookup->rows);
+  for (size_t row = rows.begin; row < rows.end; row++)
+    LK_TRY(lk_link_row(lookup, call->operands[0], row, call->operands[1], call->operands[2]));
+  return LK_OK;
+}
+
+static lk_status prepare_links(const lk_cpu_request *request, lk_cpu_kernel *cpu) {
+  lk_lookup *lookup = &((gather *)cpu)->lookup;
+  *lookup = lk_links_of(request->node, &lk_operand_info(request, 0)->type);
+  cpu->run = run_links;
+  lk_cpu_split(request, cpu, lookup->rows * (lookup->dim + lookup->index_count), 0);
+  return LK_OK;
+}
+
+lk_cpu_entries lk_lookup_entries = {
+    {&lk_op_gather, prepare_gather, sizeof(gather), ~0U},
+    {&lk_op_link_indices, prepare_links, sizeof(gather), 0},
+    {0},
+};

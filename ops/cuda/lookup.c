@@ -1,4 +1,4 @@
-/* gather and scatter_add. */
+/* gather, scatter_add and link_indices. */
 #include "ops/cuda/cuda.h"
 
 /* A launch with a thread per vector of the rows. */
@@ -27,15 +27,22 @@ lk_status lk_cuda_gather(const lk_cuda_request *request) {
   return lk_cuda_launch(request, &launch, OPERANDS, all);
 }
 
+/* The keys of all the indices, in order, and then padding. */
 static lk_status sort_keys(const lk_cuda_request *request, lk_lookup_arguments lookup,
-                           lk_cuda_tensor keys) {
-  int64_t count = keys.type.shape.dims[0];
+                           lk_cuda_tensor indices, lk_cuda_tensor *out) {
+  int64_t tables = lookup.is_batched ? lookup.tables : 1;
+  if (tables * lookup.dim >= INT32_MAX || tables * lookup.index_count > INT32_MAX)
+    return lk_no_cuda_kernel();
+  int64_t count = LK_SORT_TILE;
+  while (count < tables * lookup.index_count)
+    count *= 2;
+  lk_cuda_tensor keys = *out = lk_cuda_scratch(request, LK_I64, LK_SHAPE(count), NULL);
   lk_launch launch = {.file = "lookup",
                       .function = "make_keys",
                       .width = 1,
                       .blocks = lk_blocks_for((size_t)count),
                       .arguments.lookup = lookup};
-  LK_TRY(lk_cuda_launch(request, &launch, LK_TENSORS(lk_cuda_operand(request, 1), keys)));
+  LK_TRY(lk_cuda_launch(request, &launch, LK_TENSORS(indices, keys)));
   lk_lookup_arguments *stage = &launch.arguments.lookup;
   for (stage->run = LK_SORT_TILE; stage->run <= count; stage->run *= 2) {
     launch.function = "sort_across_tiles";
@@ -55,17 +62,31 @@ lk_status lk_cuda_scatter_add(const lk_cuda_request *request) {
   lk_cuda_operands(request, OPERANDS, all);
   lk_launch launch = over_rows(request, "add_rows", all[TABLE], all[ROWS]);
   lk_lookup_arguments *lookup = &launch.arguments.lookup;
-  lk_lookup_arguments per_table = *lookup;
+  lk_cuda_tensor keys;
+  LK_TRY(sort_keys(request, *lookup, all[INDICES], &keys));
   /* Tables with indices of their own are sorted and summed as one long table. */
   if (lookup->is_batched)
     *lookup = (lk_lookup_arguments){1, lookup->tables * lookup->dim, lookup->width,
                                     lookup->tables * lookup->index_count};
-  if (lookup->dim >= INT32_MAX || lookup->index_count > INT32_MAX) return lk_no_cuda_kernel();
-  int64_t key_count = LK_SORT_TILE;
-  while (key_count < lookup->index_count)
-    key_count *= 2;
-  lk_cuda_tensor keys = lk_cuda_scratch(request, LK_I64, LK_SHAPE(key_count), NULL);
-  LK_TRY(sort_keys(request, per_table, keys));
   LK_TRY(lk_cuda_start_from(request, all[ADDEND], all[TABLE]));
   return lk_cuda_launch(request, &launch, LK_TENSORS(all[ROWS], keys, all[TABLE]));
+}
+
+lk_status lk_cuda_link_indices(const lk_cuda_request *request) {
+  enum { INDICES, LAST, PREVIOUS, OPERANDS };
+  lk_cuda_tensor all[OPERANDS];
+  lk_cuda_operands(request, OPERANDS, all);
+  lk_lookup links = lk_links_of(request->node, &all[INDICES].type);
+  lk_launch launch = {.file = "lookup",
+                      .function = "clear_links",
+                      .width = 1,
+                      .blocks = lk_blocks_for(links.rows * LK_MAX(links.dim, links.index_count)),
+                      .arguments.lookup = {(int64_t)links.rows, (int64_t)links.dim, 1,
+                                           (int64_t)links.index_count, true}};
+  lk_cuda_tensor keys;
+  LK_TRY(sort_keys(request, launch.arguments.lookup, all[INDICES], &keys));
+  LK_TRY(lk_cuda_launch(request, &launch, LK_TENSORS(all[LAST], all[PREVIOUS])));
+  launch.function = "link_keys";
+  launch.blocks = lk_blocks_for(links.rows * links.index_count);
+  return lk_cuda_launch(request, &launch, LK_TENSORS(keys, all[LAST], all[PREVIOUS]));
 }

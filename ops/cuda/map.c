@@ -174,7 +174,7 @@ lk_status lk_cuda_random_drop(const lk_cuda_request *request) {
                       .real_type = "float",
                       .arguments.map = {axes_of(shape, 2, views), attrs->index, attrs->step,
                                         lk_drop_threshold(attrs->rate),
-                                        (float)lk_drop_scale(attrs->rate)}};
+                                        (float)lk_drop_scale(attrs->rate), attrs->draws}};
   const lk_axes *axes = &launch.arguments.map.axes;
   set_width(&launch, takes_vectors(axes, 0, &tensors[IN]) && takes_vectors(axes, 0, &tensors[OUT]));
   return lk_cuda_launch(request, &launch, OPERANDS, tensors);

@@ -26,6 +26,7 @@ static const entry entries[] = {
     {&lk_op_unpad_rows, lk_cuda_sequence_rows, ~0U},
     {&lk_op_spread_rows, lk_cuda_sequence_rows, ~0U},
     {&lk_op_pool_rows, lk_cuda_sequence_rows, 0},
+    {&lk_op_link_indices, lk_cuda_link_indices, 0},
     {&lk_op_sum, lk_cuda_sum, ~0U},
     {&lk_op_max, lk_cuda_sum, ~0U},
     {&lk_op_top_k, lk_cuda_top_k, ~0U},

@@ -116,11 +116,15 @@ static inline double lk_drop_scale(double rate) {
   return rate < 1 ? 1 / (1 - rate) : 0;
 }
 
-static inline bool lk_is_dropped(lk_mask_origin origin, uint64_t place, uint32_t threshold) {
+/* As a number in [0, 1), a draw keeps the 24 bits that a float holds. */
+enum { LK_SPARE_DRAW_BITS = 8 };
+#define LK_DRAW_UNIT 0x1p-24F
+
+static inline uint32_t lk_draw_at(lk_mask_origin origin, uint64_t place) {
   uint64_t index = origin.first_index + place;
   uint32_t draw = 0;
   LK_RANDOM32(draw, origin.key, (uint32_t)index, (uint32_t)(index >> 32));
-  return draw < threshold;
+  return draw;
 }
 
 #endif

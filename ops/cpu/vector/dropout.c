@@ -17,6 +17,7 @@ typedef struct mask {
   uint64_t key, index, stride;
   uint32_t threshold;
   float scale;
+  bool draws;
 } mask;
 
 static void drop_run(lk_floats out, lk_floats in, size_t length, mask by) {
@@ -27,7 +28,10 @@ static void drop_run(lk_floats out, lk_floats in, size_t length, mask by) {
     lk_bits high = (uint32_t)(first >> 32) - (lk_bits)(low < offsets); /* True is -1: a carry. */
     lk_bits draw;
     LK_RANDOM32(draw, by.key, low, high);
-    lk_store(out, i, n, lk_pick(draw < by.threshold, lk_splat(0), lk_load(in, i, n) * by.scale));
+    lk_real kept = lk_pick(draw < by.threshold, lk_splat(0), lk_load(in, i, n) * by.scale);
+    if (by.draws)
+      kept = __builtin_convertvector(draw >> LK_SPARE_DRAW_BITS, lk_real) * LK_DRAW_UNIT;
+    lk_store(out, i, n, kept);
   });
 }
 
@@ -36,8 +40,12 @@ static lk_status run(const lk_cpu_call *call) {
   const lk_walk *walk = &((const dropout *)call->kernel)->walk;
   const struct lk_walk_tensor *logical = &walk->tensors[LOGICAL];
   lk_mask_origin origin = lk_mask_origin_of(call->operands[KEY], attrs->index, attrs->step);
-  mask by = {origin.key, 0, (uint64_t)logical->column_stride, lk_drop_threshold(attrs->rate),
-             (float)lk_drop_scale(attrs->rate)};
+  mask by = {origin.key,
+             0,
+             (uint64_t)logical->column_stride,
+             lk_drop_threshold(attrs->rate),
+             (float)lk_drop_scale(attrs->rate),
+             attrs->draws};
   size_t across = lk_ceil_div(walk->columns, CHUNK);
   lk_range chunks = lk_part_of(call, lk_elements(&walk->outer) * walk->rows * across);
   for (size_t chunk = chunks.begin; chunk < chunks.end; chunk++) {

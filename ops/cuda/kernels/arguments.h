@@ -27,6 +27,7 @@ typedef struct lk_map_arguments {
   int64_t sample_size;
   uint32_t threshold;
   float scale;
+  bool draws;
 } lk_map_arguments;
 
 /* A matrix, cut up between blocks: `lanes` threads lie across it, with a vector of columns each,

@@ -120,3 +120,25 @@ __forceinline__ void add_rows(const lk_arguments &a, Rows *rows, int64_t *keys, 
   }
   store(table, to, sums);
 }
+
+/* ---- link_indices. Among the sorted keys, those for one place are neighbours. ---- */
+
+template <int W>
+__forceinline__ void clear_links(const lk_arguments &a, int64_t *last, int64_t *previous) {
+  int64_t at = thread_number();
+  if (at < a.lookup.tables * a.lookup.dim) last[at] = -1;
+  if (at < a.lookup.tables * a.lookup.index_count) previous[at] = -1;
+}
+
+template <int W>
+__forceinline__ void link_keys(const lk_arguments &a, int64_t *keys, int64_t *last,
+                               int64_t *previous) {
+  int64_t at = thread_number();
+  int64_t count = a.lookup.tables * a.lookup.index_count;
+  if (at >= count || keys[at] == NO_KEY) return;
+  int64_t place = keys[at] >> 32;
+  int64_t position = keys[at] & 0xFFFFFFFF;
+  if (at > 0 && keys[at - 1] >> 32 == place)
+    previous[position] = (keys[at - 1] & 0xFFFFFFFF) % a.lookup.index_count;
+  if (at + 1 == count || keys[at + 1] >> 32 != place) last[place] = position % a.lookup.index_count;
+}

@@ -60,9 +60,9 @@ __forceinline__ void random_drop(const lk_arguments &a, In *x, int64_t *key, Out
   lk_mask_origin origin = lk_mask_origin_of(key, a.map.layer, a.map.sample_size);
   vector<W> values = load<W>(x, places[0]);
   EACH_LANE(lane) {
-    bool is_dropped =
-        lk_is_dropped(origin, places[1] + lane * a.map.axes.strides[1][0], a.map.threshold);
-    values[lane] = is_dropped ? 0 : values[lane] * a.map.scale;
+    uint32_t draw = lk_draw_at(origin, places[1] + lane * a.map.axes.strides[1][0]);
+    float kept = draw < a.map.threshold ? 0 : values[lane] * a.map.scale;
+    values[lane] = a.map.draws ? (float)(draw >> LK_SPARE_DRAW_BITS) * LK_DRAW_UNIT : kept;
   }
   store(y, places[0], values);
 }
