@@ -11,6 +11,7 @@ struct lk_comm {
   int rank, size;      /* Among all replicas. The rank decides which samples it gets. */
   int member, members; /* Within its group: the replicas that share memory. */
   int first_shard;     /* Member m of this group owns shard first_shard + m. */
+  bool defers; /* The results of reduce_scatter and all_gather are ready only after a barrier. */
 
   /* These four work on the device's memory, on its communication lane. */
 
@@ -24,15 +25,14 @@ struct lk_comm {
   /* `elements` is one array per group. Fills each shard of it from that shard's owner. */
   lk_status (*all_gather)(lk_comm *, void *elements, size_t size, size_t count);
 
-  /* Waits for the group alone. */
+  /* Waits for the group alone, and for what it has deferred. */
   lk_status (*barrier)(lk_comm *);
 
   /* all_reduce on host memory, done when it returns. */
   lk_status (*sum_on_host)(lk_comm *, const double *in, double *out, size_t count);
 
-  /* For a wait on something else: pauses, and fails if a member has or the job's patience is over.
-   */
-  lk_status (*keep_waiting)(lk_comm *, lk_deadline *deadline, const char *for_what);
+  /* For a wait on something else. It fails when a member does, or the watchdog ends the job. */
+  lk_status (*wait_until)(lk_comm *, const char *for_what, lk_poll *poll, void *context);
 };
 
 enum { LK_SHARD_GRAIN = 32 };

@@ -7,7 +7,8 @@ enum { SPINS = 200, NAP_NANOSECONDS = 100000 };
 static const double yield_seconds = 0.02;
 
 bool lk_keep_waiting(lk_deadline *deadline) {
-  if (deadline->polls < SPINS) {
+  bool is_urgent = !deadline->is_urgent || *deadline->is_urgent;
+  if (is_urgent && deadline->polls < SPINS) {
     deadline->polls++;
 #ifdef __x86_64__
     __builtin_ia32_pause();
@@ -16,7 +17,7 @@ bool lk_keep_waiting(lk_deadline *deadline) {
   }
   double now = lk_seconds();
   if (deadline->started == 0) deadline->started = now;
-  if (now - deadline->started < yield_seconds) {
+  if (is_urgent && now - deadline->started < yield_seconds) {
     sched_yield();
     return true;
   }
@@ -24,5 +25,5 @@ bool lk_keep_waiting(lk_deadline *deadline) {
   /* A job that was suspended as a whole, and woke later, has not been waiting all that time. */
   double overslept = lk_seconds() - now;
   if (overslept > 1) deadline->started += overslept;
-  return now - deadline->started < deadline->limit;
+  return deadline->limit == 0 || now - deadline->started < deadline->limit;
 }

@@ -1,32 +1,61 @@
 /* The processes of a job, and the transport between them. Processes that can share memory form a
  * group: as a rule, those on one host. Only the thread that created the world may call these,
- * except where a comment says otherwise. */
+ * except where a comment says otherwise. The watchdog bounds all their waits. */
 #ifndef LK_COLLECTIVES_WORLD_H
 #define LK_COLLECTIVES_WORLD_H
 
-#include "runtime/base.h"
+#include "runtime/pulse.h"
 
 #include <lockstep/world.h>
+
+#include <stdatomic.h>
 
 typedef struct lk_group {
   int leader;       /* The rank of its first process. */
   lk_range members; /* Its processes, numbered through all groups in order. */
 } lk_group;
 
+typedef struct lk_host_name {
+  char text[72];
+} lk_host_name;
+
 struct lk_world {
-  int rank, size;
+  _Atomic int rank, size; /* The watchdog may read them while MPI starts. */
   int group, group_count, group_rank, group_size;
   lk_group *groups;
-  int host_rank;           /* Among the processes on this host. */
-  int cores;               /* This process's share of the cores that it may run on. */
-  bool has_background;     /* The same on all. False if the program started MPI for one thread. */
-  _Atomic double patience; /* The longest wait for another process, in seconds. */
-  _Atomic bool broken;     /* A wait ran out, so no more messages can be trusted to pair up. */
+  int host_rank;       /* Among the processes on this host. */
+  int cores;           /* This process's share of the cores that it may run on. */
+  bool has_background; /* The same on all. False if the program started MPI for one thread. */
+  lk_host_name own_host, *hosts;
   struct lk_mpi *mpi;
+
+  struct lk_watchdog *watchdog;
+  _Atomic double timeout; /* In seconds. */
+  atomic_bool broken;     /* A wait was given up, so messages no longer pair up. */
+  atomic_int waiters;
+  /* Where this process is. Collectives count from 1 within each step. */
+  _Atomic int64_t step, collective;
+  _Atomic(const char *) collective_name;
 };
 
 /* A world of this process alone, whatever launched it. */
 lk_status lk_world_create_alone(lk_world **out);
+
+/* Of this process from the start, and of the others once MPI runs. Any thread may call it. */
+static inline const char *lk_world_host(const lk_world *world, int rank) {
+  return rank == world->rank ? world->own_host.text : world->hosts[rank].text;
+}
+
+/* These two tell the watchdog how far this process has come. `name` lives for ever. */
+static inline void lk_world_begin_step(lk_world *world, int64_t step) {
+  world->step = step;
+  world->collective = 0;
+}
+
+static inline void lk_world_begin_collective(lk_world *world, const char *name) {
+  atomic_store_explicit(&world->collective_name, name, memory_order_relaxed);
+  atomic_store_explicit(&world->collective, world->collective + 1, memory_order_release);
+}
 
 lk_status lk_world_broadcast(lk_world *world, void *data, size_t bytes);
 
@@ -48,6 +77,19 @@ lk_status lk_world_exchange(lk_world *world, int to_rank, const void *send, size
 lk_status lk_world_exchange_in_background(lk_world *world, int to_rank, const void *send,
                                           size_t send_bytes, int from_rank, void *receive,
                                           size_t receive_bytes);
+
+/* One message each way. */
+typedef struct lk_swap {
+  int to_rank, from_rank;
+  const void *send;
+  void *receive;
+  size_t send_bytes, receive_bytes;
+} lk_swap;
+
+/* The same again for the thread that carries gradients between groups. It spins only while
+ * `*is_urgent`. */
+lk_status lk_world_exchange_gradients(lk_world *world, const lk_swap *swap,
+                                      const atomic_bool *is_urgent);
 
 /* Makes every wait of this process for another, now or later, fail with LK_TIMEOUT: for ending a
  * background thread whose peers are lost. Any thread may call it. */

@@ -2,6 +2,7 @@
 
 #include "executor/memory.h"
 #include "ops/ops.h"
+#include "runtime/pulse.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -28,6 +29,7 @@ static lk_status prepare_kernels(builder *self, lk_target *target, const lk_op_d
   for (int i = 0; i < g->node_count; i++) {
     const lk_node *node = g->nodes[i];
     if (!needs_kernel(g, node)) continue;
+    LK_DOING(LK_PREPARING, "the compilation of a kernel");
     lk_status status = target->prepare(target, g, node, &self->kernels[i]);
     if (status == LK_UNSUPPORTED) *refused = node->op;
     LK_TRY(lk_node_context(status, node));

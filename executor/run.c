@@ -2,6 +2,8 @@
  * device can make one. */
 #include "executor/plan.h"
 
+#include "runtime/pulse.h"
+
 #include <string.h>
 
 static const lk_handle *find_port(const lk_handle *ports, int count, const char *name) {
@@ -68,6 +70,7 @@ static lk_status start_handles(lk_plan *plan, char *const *regions) {
       if (handle->waits[lane] != LK_NO_EVENT)
         LK_TRY(device->wait(device, handle->lane, handle->waits[lane]));
     LK_TRY(start_handle(plan, handle, regions));
+    lk_pulse();
     if (handle->event != LK_NO_EVENT) LK_TRY(device->record(device, handle->lane, handle->event));
   }
   return follow(plan, LK_LANE_COMPUTE, LK_LANE_COMMUNICATION);
@@ -83,6 +86,11 @@ static lk_status replay(lk_plan *plan, char *const *regions) {
   return device->replay(device, *recording);
 }
 
+static lk_doing activity_of(const lk_plan *plan) {
+  if (plan->target->device.is_host) return LK_WORKING;
+  return plan->has_run ? LK_CALLING : LK_PREPARING;
+}
+
 lk_status lk_plan_start(lk_plan *plan, char *const *regions) {
   char *all[LK_REGION_COUNT];
   memcpy((void *)all, (const void *)regions, sizeof all);
@@ -91,6 +99,7 @@ lk_status lk_plan_start(lk_plan *plan, char *const *regions) {
   LK_TRY(follow(plan, LK_LANE_COMPUTE, LK_LANE_COPY));
   /* Libraries load and connect on first use, which a recording does not allow. */
   bool replays = plan->has_run && plan->target->device.replay;
+  LK_DOING(activity_of(plan), "the kernels of a step");
   LK_TRY(replays ? replay(plan, all) : start_handles(plan, all));
 
   plan->has_run = true;

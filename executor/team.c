@@ -1,5 +1,7 @@
 #include "executor/team.h"
 
+#include "collectives/watchdog.h"
+
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -30,6 +32,7 @@ struct lk_team {
 };
 
 static void do_work(member *self) {
+  LK_DOING(LK_WORKING, "a replica's work");
   self->status = self->team->work(self->team->context, self->index);
   if (self->status == LK_OK) return;
   snprintf(self->message, sizeof self->message, "%s", lk_error_message());
@@ -63,13 +66,13 @@ static void start_round(lk_team *team, lk_team_work *work, void *context) {
   pthread_mutex_unlock(&team->lock);
 }
 
-static lk_status start_members(lk_team *team, int threads) {
-  LK_TRY(lk_host_comms_create(team->world, team->size, &team->comms));
+static lk_status start_members(lk_team *team, const lk_team_shape *shape) {
+  LK_TRY(lk_host_comms_create(team->world, team->size, shape->wire, &team->comms));
   for (int i = 0; i < team->size; i++) {
     member *own = &team->members[i];
     own->team = team;
     own->index = i;
-    own->target = lk_cpu_target(threads, lk_host_comm(team->comms, i));
+    own->target = lk_cpu_target(shape->threads, lk_host_comm(team->comms, i));
     if (i == 0) continue;
     int error = pthread_create(&own->thread, NULL, serve, own);
     if (error)
@@ -89,6 +92,7 @@ static lk_status open_gpu(void *context, int replica) {
   const opening *self = context;
   lk_target *target = lk_team_target(self->team, replica);
   lk_cuda_seat seat = {self->team->world->host_rank, replica, self->team->size};
+  LK_DOING(LK_PREPARING, "the set-up of its GPU");
   return lk_cuda_open(target, seat, self->options);
 }
 
@@ -117,7 +121,7 @@ lk_status lk_team_create(lk_world *world, const lk_team_shape *shape, lk_team **
   team->size = replicas;
   pthread_mutex_init(&team->lock, NULL);
   pthread_cond_init(&team->changed, NULL);
-  lk_status status = lk_world_agree(world, start_members(team, shape->threads));
+  lk_status status = lk_world_agree(world, start_members(team, shape));
   if (status == LK_OK && shape->uses_gpus) status = move_to_gpus(team, &shape->cuda);
   if (status != LK_OK) {
     lk_team_destroy(team);
@@ -144,18 +148,34 @@ lk_target *lk_team_target(lk_team *team, int replica) {
   return &team->members[replica].target;
 }
 
-lk_status lk_team_run(lk_team *team, lk_team_work *work, void *context) {
-  start_round(team, work, context);
-  do_work(&team->members[0]);
+static void finish_round(lk_team *team) {
+  lk_activity before = lk_begin_wait(team->world, "its other replicas");
   pthread_mutex_lock(&team->lock);
   while (team->busy)
     pthread_cond_wait(&team->changed, &team->lock);
   pthread_mutex_unlock(&team->lock);
+  lk_end_wait(team->world, before);
+}
+
+/* Keeps the message. */
+static lk_status spoil(lk_team *team, lk_status status) {
+  char message[LK_MESSAGE_BYTES];
+  snprintf(message, sizeof message, "%s", lk_error_message());
+  lk_host_comms_quiesce(team->comms);
+  return lk_fail(status, "%s", message);
+}
+
+lk_status lk_team_run(lk_team *team, lk_team_work *work, void *context) {
+  start_round(team, work, context);
+  do_work(&team->members[0]);
+  finish_round(team);
 
   const member *cause = NULL;
   for (int i = 0; i < team->size; i++) {
     const member *own = &team->members[i];
     if (own->status != LK_OK && (!cause || cause->status == LK_PEER_FAILED)) cause = own;
   }
-  return lk_world_agree(team->world, cause ? lk_fail(cause->status, "%s", cause->message) : LK_OK);
+  lk_status status = cause ? lk_fail(cause->status, "%s", cause->message) : LK_OK;
+  status = lk_world_agree(team->world, status);
+  return status == LK_OK ? LK_OK : spoil(team, status);
 }

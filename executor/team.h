@@ -11,6 +11,7 @@ typedef struct lk_team_shape {
   int replicas, threads;
   bool uses_gpus;
   lk_cuda_options cuda;
+  lk_dtype wire; /* Of gradients between hosts. */
 } lk_team_shape;
 
 /* Collective. Destroying is not, and accepts NULL. */

@@ -1,10 +1,9 @@
 /* The `lockstep` command: a client of the public API alone. */
+#include "launch/ending.h"
 #include "launch/verbs.h"
 
 #include <stdio.h>
 #include <string.h>
-
-enum { EXIT_DONE = 0, EXIT_FAILED = 1, EXIT_BAD_INPUT = 2, EXIT_STOPPED = 75 };
 
 static void print_notice(const char *message, void *context) {
   const command *self = context;
@@ -42,23 +41,18 @@ static lk_status read_command(command *self, int count, char **words) {
   return LK_OK;
 }
 
-static int exit_status(lk_status status) {
-  if (status == LK_OK) return EXIT_DONE;
-  if (status == LK_STOPPED) return EXIT_STOPPED;
-  return status == LK_INVALID || status == LK_UNSUPPORTED ? EXIT_BAD_INPUT : EXIT_FAILED;
-}
-
 int main(int count, char **words) {
   command self = {0};
   lk_set_notice_handler(print_notice, &self);
-  lk_status status = lk_world_create(&self.world);
+  lk_set_fatal_handler(end_at_once, NULL);
+  lk_status status = lk_world_create_within(timeout_among(count, words), &self.world);
   if (status == LK_OK) status = lk_world_agree(self.world, read_command(&self, count, words));
   if (status == LK_OK && !self.wants_help) status = self.verb->run(&self);
   if (status != LK_OK && (!self.world || lk_world_reports_errors(self.world)))
-    fprintf(stderr, "lockstep: %s\n", lk_error_message());
+    print_error(lk_error_message());
   bool printed = fflush(stdout) == 0;
   if (!printed) perror("lockstep: cannot write the output");
   free_command(&self);
   lk_world_destroy(self.world);
-  return status == LK_OK && !printed ? EXIT_FAILED : exit_status(status);
+  return status == LK_OK && !printed ? EXIT_FAILED : end_with(status);
 }

@@ -131,3 +131,15 @@ void free_command(command *self) {
   lk_data_destroy(self->eval_data);
   lk_settings_destroy(self->settings);
 }
+
+/* A bad value is refused later, with the other options. */
+double timeout_among(int count, char **words) {
+  static const char joined[] = "--timeout=";
+  double seconds = 0;
+  for (int i = 1; i < count; i++) {
+    if (strcmp(words[i - 1], "--timeout") == 0) seconds = strtod(words[i], NULL);
+    if (strncmp(words[i], joined, strlen(joined)) == 0)
+      seconds = strtod(words[i] + strlen(joined), NULL);
+  }
+  return seconds > 0 ? seconds : LK_DEFAULT_TIMEOUT;
+}

@@ -39,4 +39,7 @@ struct command {
 lk_status parse_command(command *self, int count, char **words);
 void free_command(command *self);
 
+/* The value of --timeout, or the default, for the start-up that comes before parsing. */
+double timeout_among(int count, char **words);
+
 #endif

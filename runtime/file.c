@@ -1,5 +1,7 @@
 #include "runtime/file.h"
 
+#include "runtime/pulse.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <ftw.h>
@@ -54,6 +56,7 @@ static lk_status map_descriptor(int descriptor, const char *path, lk_mapping *ou
 }
 
 lk_status lk_map_file(const char *path, lk_mapping *out) {
+  LK_DOING(LK_FILING, "a read from the disk");
   *out = (lk_mapping){0};
   int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
   if (descriptor < 0) return lk_fail_errno(LK_INVALID, "read", path);
@@ -68,6 +71,7 @@ void lk_unmap(lk_mapping *mapping) {
 }
 
 void lk_writer_open(lk_writer *writer, const char *path) {
+  LK_DOING(LK_FILING, "a write to the disk");
   writer->path = lk_path_of("%s", path);
   writer->draft = lk_path_of("%s.partial", path);
   writer->file = fopen(writer->draft.text, "wbe");
@@ -75,11 +79,13 @@ void lk_writer_open(lk_writer *writer, const char *path) {
 }
 
 void lk_writer_write(lk_writer *writer, const void *data, size_t bytes) {
+  LK_DOING(LK_FILING, "a write to the disk");
   if (writer->status == LK_OK && bytes && fwrite(data, 1, bytes, writer->file) != bytes)
     writer->status = lk_fail_errno(LK_IO, "write", writer->path.text);
 }
 
 lk_status lk_writer_close(lk_writer *writer, lk_status status) {
+  LK_DOING(LK_FILING, "a write to the disk");
   if (status == LK_OK) status = writer->status;
   if (!writer->file) return status;
   if (status == LK_OK && (fflush(writer->file) != 0 || fsync(fileno(writer->file)) != 0))
@@ -111,11 +117,13 @@ static lk_status sync_parent(const char *path) {
 }
 
 lk_status lk_rename_durably(const char *from, const char *to) {
+  LK_DOING(LK_FILING, "a write to the disk");
   if (rename(from, to) != 0) return lk_fail_errno(LK_IO, "rename to", to);
   return sync_parent(to);
 }
 
 lk_status lk_make_folder(const char *path) {
+  LK_DOING(LK_FILING, "a write to the disk");
   lk_path partial = lk_path_of("%s", path);
   size_t length = strlen(partial.text);
   for (size_t end = 1; end <= length; end++) {
@@ -137,6 +145,7 @@ static int remove_entry(const char *path, const struct stat *facts, int kind, st
 }
 
 lk_status lk_remove_tree(const char *path) {
+  LK_DOING(LK_FILING, "a write to the disk");
   enum { OPEN_FOLDERS = 8 };
   if (nftw(path, remove_entry, OPEN_FOLDERS, FTW_DEPTH | FTW_PHYS) != 0 && errno != ENOENT)
     return lk_fail_errno(LK_IO, "remove", path);

@@ -70,6 +70,7 @@ static void change(pulse *self, lk_activity activity) {
 lk_activity lk_begin_activity(lk_doing doing, const char *what) {
   pulse *self = own_pulse();
   lk_activity before = {self->doing, self->what};
+  if (doing == LK_CALLING && before.doing == LK_PREPARING) doing = LK_PREPARING;
   if (before.doing != LK_WAITING) change(self, (lk_activity){doing, what});
   return before;
 }

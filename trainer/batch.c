@@ -215,9 +215,7 @@ static lk_status run_replica(void *context, int replica) {
 lk_status lk_engine_run(lk_engine *engine, lk_batch_job *job) {
   running self = {
       .engine = engine, .job = job, .batch = lk_batch_at(&job->task->sampler, job->index)};
-  lk_engine_expect(engine, false);
   lk_status status = lk_team_run(engine->team, run_replica, &self);
-  lk_engine_expect(engine, true);
   memcpy(job->totals, self.totals, sizeof self.totals);
   return status;
 }

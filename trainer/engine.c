@@ -7,14 +7,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Setting up and writing files take far longer than a step, and have no heartbeat. */
-static const double least_slow_patience = 600;
-
-void lk_engine_expect(lk_engine *engine, bool slow_work) {
-  double timeout = engine->settings.timeout;
-  engine->world->patience = slow_work ? LK_MAX(timeout, least_slow_patience) : timeout;
-}
-
 /* Marks the parameters that match any of the patterns. One that matches none is a mistake. */
 static lk_status match_parameters(const lk_graph *model, const char *option, const char *patterns,
                                   bool *matches) {
@@ -54,17 +46,21 @@ lk_status lk_engine_open(lk_engine *engine, lk_world *world, const lk_graph *gra
   *engine = (lk_engine){.world = world, .settings = *settings};
   int replicas = (int)settings->replicas;
   engine->threads = settings->threads ? (int)settings->threads : LK_MAX(world->cores / replicas, 1);
-  lk_engine_expect(engine, true);
+  world->timeout = settings->timeout;
   LK_TRY(lk_settings_compare(world, settings));
   LK_TRY(lk_world_agree(world, adopt_model(engine, graph)));
   LK_TRY(lk_world_require_same(world, lk_hash_structure(graph), "the model"));
   LK_TRY(lk_world_require_same(world, settings->uses_gpus, "whether it has a GPU; give --device"));
-  lk_team_shape shape = {
-      replicas, engine->threads, settings->uses_gpus, {settings->tf32, settings->nondeterministic}};
+  lk_team_shape shape = {replicas,
+                         engine->threads,
+                         settings->uses_gpus,
+                         {settings->tf32, settings->nondeterministic},
+                         settings->gradient_wire == LK_WIRE_BF16 ? LK_BF16 : LK_F32};
   return lk_team_create(world, &shape, &engine->team);
 }
 
 void lk_engine_close(lk_engine *engine) {
+  LK_DOING(engine->settings.uses_gpus ? LK_CALLING : LK_WORKING, "the release of its device");
   for (int r = 0; engine->team && r < engine->settings.replicas; r++) {
     lk_replica *own = &engine->replicas[r];
     lk_device *device = &lk_team_target(engine->team, r)->device;

@@ -57,9 +57,6 @@ lk_status lk_engine_reserve(lk_engine *engine);
 /* Fills the state from the graph that the engine was opened with, and then from --weights. */
 lk_status lk_engine_load(lk_engine *engine, const lk_graph *graph);
 
-/* Sets how long to wait for a silent rank: --timeout, or longer around slow work such as files. */
-void lk_engine_expect(lk_engine *engine, bool slow_work);
-
 /* ---- batch.c ---- */
 
 enum {

@@ -3,6 +3,7 @@
 
 #include "ops/cuda/backend.h"
 #include "runtime/file.h"
+#include "runtime/pulse.h"
 
 #include <errno.h>
 #include <locale.h>
@@ -149,6 +150,7 @@ static lk_status check_combinations(const lk_settings *s) {
 }
 
 static lk_status choose_device(lk_settings *settings) {
+  LK_DOING(LK_PREPARING, "the search for a GPU");
   bool has_gpu = false;
   lk_status found = settings->device == LK_DEVICE_CPU ? LK_UNSUPPORTED : lk_cuda_find(&has_gpu);
   settings->uses_gpus = found == LK_OK;
@@ -166,6 +168,9 @@ lk_status lk_settings_resolve(lk_settings *settings) {
   if (settings->precision == LK_PRECISION_AUTO)
     settings->precision =
         settings->uses_gpus || lk_cpu_has_bf16() ? LK_PRECISION_BF16 : LK_PRECISION_FP32;
+  if (settings->uses_gpus && settings->gradient_wire == LK_WIRE_BF16)
+    return lk_fail(LK_UNSUPPORTED,
+                   "GPUs exchange gradients in fp32 only: use --gradient-wire fp32");
   if (settings->uses_gpus) return LK_OK;
   if (settings->precision == LK_PRECISION_FP16)
     return lk_fail(LK_UNSUPPORTED,

@@ -14,6 +14,7 @@ enum { LK_CONSTANT_RATE, LK_COSINE_RATE, LK_LINEAR_RATE, LK_STEP_RATE };
 enum { LK_PRECISION_FP32, LK_PRECISION_BF16, LK_PRECISION_FP16, LK_PRECISION_AUTO };
 enum { LK_QUANTIZE_NONE, LK_QUANTIZE_INT8 };
 enum { LK_DEVICE_AUTO, LK_DEVICE_CPU, LK_DEVICE_CUDA };
+enum { LK_WIRE_FP32, LK_WIRE_BF16 };
 enum { LK_STRATEGY_REDUCE, LK_STRATEGY_ALL_REDUCE };
 
 /* A default that depends on something else. */
@@ -22,7 +23,7 @@ enum { LK_UNDECIDED = -1 };
 /* Plain data, so it can be copied. The table in settings.c describes each field. */
 struct lk_settings {
   uint64_t given; /* A bit per setting. */
-  int loss, optimizer, schedule, precision, quantize, device, strategy;
+  int loss, optimizer, schedule, precision, quantize, device, strategy, gradient_wire;
   double label_smoothing, lr, momentum, weight_decay, betas[2], eps, clip_norm, gamma, bucket_mb,
       timeout;
   int64_t warmup, step_size, batch, accumulate, steps, epochs, seed;

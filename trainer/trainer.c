@@ -39,8 +39,10 @@ static bool is_due(int64_t step, int64_t every) {
 
 /* Rank 0 alone has the metrics open, and all must learn if writing them fails. */
 static lk_status record(lk_trainer *trainer, lk_status (*write)(lk_run *, const lk_progress *)) {
-  return lk_world_agree(trainer->engine.world,
-                        trainer->run.metrics ? write(&trainer->run, &trainer->progress) : LK_OK);
+  lk_activity before = lk_begin_activity(LK_FILING, "a write of the metrics");
+  lk_status status = trainer->run.metrics ? write(&trainer->run, &trainer->progress) : LK_OK;
+  lk_end_activity(before);
+  return lk_world_agree(trainer->engine.world, status);
 }
 
 static lk_status sync_metrics(lk_run *run, const lk_progress *progress) {
@@ -51,6 +53,7 @@ static lk_status train_batch(lk_trainer *trainer, lk_batch_job *job) {
   lk_progress *progress = &trainer->progress;
   const lk_settings *settings = &trainer->engine.settings;
   if (trainer->step_began == 0) trainer->step_began = lk_seconds();
+  lk_world_begin_step(trainer->engine.world, progress->step + 1);
   /* A step that overflows uses up its samples, but the schedule and Adam's count hold still. */
   int64_t updates = progress->step - trainer->scaler.skipped_steps;
   *job = (lk_batch_job){.task = &trainer->training,
@@ -82,10 +85,7 @@ static lk_status train_batch(lk_trainer *trainer, lk_batch_job *job) {
       .skipped = overflowed};
   trainer->step_began = now;
   progress->finished = lk_trainer_is_finished(trainer);
-  lk_engine_expect(&trainer->engine, false);
-  lk_status status = record(trainer, lk_run_log_step);
-  lk_engine_expect(&trainer->engine, true);
-  return status;
+  return record(trainer, lk_run_log_step);
 }
 
 static lk_status take_step(lk_trainer *trainer) {

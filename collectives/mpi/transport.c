@@ -2,14 +2,13 @@
  */
 #include "collectives/mpi/transport.h"
 
-#include "collectives/deadline.h"
 #include "collectives/shared_memory.h"
 #include "runtime/device.h"
 
 #include <stdio.h>
 
-/* MPI counts in int. */
-enum { MAX_MESSAGE_BYTES = 1 << 30 };
+/* MPI counts in int. Far shorter messages are as fast, and each one is a sign of progress. */
+enum { MAX_MESSAGE_BYTES = 1 << 24 };
 
 /* A process that has failed does not wait long to tell the others: they may be waiting for it
  * somewhere else, and never come. */
@@ -23,29 +22,60 @@ lk_status lk_mpi_check(int code, const char *call) {
   return lk_fail(LK_FAILED, "%s failed: %s", call, text);
 }
 
-lk_status lk_mpi_wait(lk_world *world, MPI_Request *request, const char *for_what) {
-  lk_deadline deadline = {.limit = world->patience};
-  do {
-    int done = 0;
-    LK_MPI(MPI_Test(request, &done, MPI_STATUS_IGNORE));
-    if (done) return LK_OK;
-  } while (!world->broken && lk_keep_waiting(&deadline));
+lk_status lk_mpi_enter(lk_world *world) {
+  pthread_mutex_lock(&world->mpi->lock);
+  lk_status status = lk_world_check(world);
+  if (status != LK_OK) pthread_mutex_unlock(&world->mpi->lock);
+  return status;
+}
+
+lk_status lk_mpi_leave(lk_world *world, int code, const char *call) {
+  if (code != MPI_SUCCESS) world->broken = true;
+  pthread_mutex_unlock(&world->mpi->lock);
+  return lk_mpi_check(code, call);
+}
+
+/* Taking the lock waits for a call that is under way. */
+void lk_world_give_up(lk_world *world) {
   world->broken = true;
-  return lk_fail(LK_TIMEOUT, "rank %d waited %g s for %s; if that is too short, raise --timeout",
-                 world->rank, world->patience, for_what);
+  if (!world->mpi) return;
+  pthread_mutex_lock(&world->mpi->lock);
+  pthread_mutex_unlock(&world->mpi->lock);
+}
+
+typedef struct pending {
+  lk_world *world;
+  MPI_Request *request;
+} pending;
+
+static lk_status is_complete(void *context, bool *is_done) {
+  const pending *self = context;
+  int flag = 0;
+  LK_MPI_LOCKED(self->world, MPI_Test(self->request, &flag, MPI_STATUS_IGNORE));
+  *is_done = flag;
+  return LK_OK;
+}
+
+lk_status lk_mpi_wait(lk_world *world, lk_deadline deadline, MPI_Request *request,
+                      const char *for_what) {
+  lk_status status =
+      lk_wait_until(world, deadline, for_what, is_complete, &(pending){world, request});
+  if (status != LK_OK) lk_world_give_up(world);
+  return status;
 }
 
 static lk_status broadcast(lk_world *world, MPI_Comm comm, int root, void *data, size_t bytes) {
   for (size_t done = 0; done < bytes; done += MAX_MESSAGE_BYTES) {
     MPI_Request request = MPI_REQUEST_NULL;
     int count = (int)LK_MIN(bytes - done, MAX_MESSAGE_BYTES);
-    LK_MPI(MPI_Ibcast((char *)data + done, count, MPI_BYTE, root, comm, &request));
-    LK_TRY(lk_mpi_wait(world, &request, "a broadcast"));
+    LK_MPI_LOCKED(world, MPI_Ibcast((char *)data + done, count, MPI_BYTE, root, comm, &request));
+    LK_TRY(lk_mpi_wait(world, (lk_deadline){0}, &request, "a broadcast"));
   }
   return LK_OK;
 }
 
 lk_status lk_world_broadcast(lk_world *world, void *data, size_t bytes) {
+  lk_world_begin_collective(world, "broadcast");
   return world->size > 1 ? broadcast(world, world->mpi->all, 0, data, bytes) : LK_OK;
 }
 
@@ -61,29 +91,27 @@ static lk_status find_verdict(lk_world *world, MPI_Comm comm, verdict *outcome) 
   int claim = outcome->status == LK_PEER_FAILED ? world->size + rank : rank;
   if (outcome->status == LK_OK) claim = 2 * world->size;
   MPI_Request request = MPI_REQUEST_NULL;
-  LK_MPI(MPI_Iallreduce(MPI_IN_PLACE, &claim, 1, MPI_INT, MPI_MIN, comm, &request));
-  LK_TRY(lk_mpi_wait(world, &request, "the other ranks"));
+  lk_deadline deadline = {.limit = outcome->status == LK_OK ? 0 : seconds_to_tell_failure};
+  LK_MPI_LOCKED(world, MPI_Iallreduce(MPI_IN_PLACE, &claim, 1, MPI_INT, MPI_MIN, comm, &request));
+  LK_TRY(lk_mpi_wait(world, deadline, &request, "the other ranks"));
   if (claim == 2 * world->size) return LK_OK;
   return broadcast(world, comm, claim % world->size, outcome, sizeof *outcome);
 }
 
 static lk_status agree(lk_world *world, MPI_Comm comm, lk_status status) {
-  if (status == LK_TIMEOUT) world->broken = true;
-  if (world->broken)
-    return status != LK_OK ? status : lk_fail(LK_TIMEOUT, "the other ranks were lost earlier");
+  if (status == LK_TIMEOUT) lk_world_give_up(world);
+  if (world->broken) return status != LK_OK ? status : lk_world_check(world);
   verdict outcome;
   outcome.status = status;
   snprintf(outcome.message, sizeof outcome.message, "%s",
            status == LK_OK ? "" : lk_error_message());
-  double patience = world->patience;
-  if (status != LK_OK) world->patience = seconds_to_tell_failure;
   lk_status reached = find_verdict(world, comm, &outcome);
-  world->patience = patience;
   if (outcome.status == LK_OK) return reached;
   return lk_fail(outcome.status, "%s", outcome.message);
 }
 
 lk_status lk_world_agree(lk_world *world, lk_status status) {
+  lk_world_begin_collective(world, "status check");
   return world->size > 1 ? agree(world, world->mpi->all, status) : status;
 }
 
@@ -95,51 +123,59 @@ lk_status lk_world_require_same(lk_world *world, uint64_t value, const char *wha
   return lk_world_agree(world, status);
 }
 
-static lk_status exchange(lk_world *world, MPI_Comm comm, int to_rank, const void *send,
-                          size_t send_bytes, int from_rank, void *receive, size_t receive_bytes) {
-  char sender[32];
-  char receiver[32];
-  snprintf(sender, sizeof sender, "rank %d", from_rank);
-  snprintf(receiver, sizeof receiver, "rank %d", to_rank);
-  for (size_t done = 0; done < LK_MAX(send_bytes, receive_bytes); done += MAX_MESSAGE_BYTES) {
+typedef struct channel {
+  MPI_Comm comm;
+  lk_deadline pace;
+  int (*send)(const void *, int, MPI_Datatype, int, int, MPI_Comm, MPI_Request *);
+} channel;
+
+static lk_status exchange(lk_world *world, channel way, const lk_swap *swap) {
+  size_t longer = LK_MAX(swap->send_bytes, swap->receive_bytes);
+  for (size_t done = 0; done < longer; done += MAX_MESSAGE_BYTES) {
     MPI_Request incoming = MPI_REQUEST_NULL;
     MPI_Request outgoing = MPI_REQUEST_NULL;
-    if (done < receive_bytes) {
-      int count = (int)LK_MIN(receive_bytes - done, MAX_MESSAGE_BYTES);
-      LK_MPI(MPI_Irecv((char *)receive + done, count, MPI_BYTE, from_rank, 0, comm, &incoming));
+    if (done < swap->receive_bytes) {
+      int count = (int)LK_MIN(swap->receive_bytes - done, MAX_MESSAGE_BYTES);
+      LK_MPI_LOCKED(world, MPI_Irecv((char *)swap->receive + done, count, MPI_BYTE, swap->from_rank,
+                                     0, way.comm, &incoming));
     }
-    if (done < send_bytes) {
-      int count = (int)LK_MIN(send_bytes - done, MAX_MESSAGE_BYTES);
-      LK_MPI(MPI_Issend((const char *)send + done, count, MPI_BYTE, to_rank, 0, comm, &outgoing));
+    if (done < swap->send_bytes) {
+      int count = (int)LK_MIN(swap->send_bytes - done, MAX_MESSAGE_BYTES);
+      LK_MPI_LOCKED(world, way.send((const char *)swap->send + done, count, MPI_BYTE, swap->to_rank,
+                                    0, way.comm, &outgoing));
     }
-    LK_TRY(lk_mpi_wait(world, &incoming, sender));
-    LK_TRY(lk_mpi_wait(world, &outgoing, receiver));
+    LK_TRY(lk_mpi_wait(world, way.pace, &incoming, "another rank to send"));
+    LK_TRY(lk_mpi_wait(world, way.pace, &outgoing, "another rank to receive"));
   }
   return LK_OK;
 }
 
 lk_status lk_world_exchange(lk_world *world, int to_rank, const void *send, size_t send_bytes,
                             int from_rank, void *receive, size_t receive_bytes) {
-  return exchange(world, world->mpi->all, to_rank, send, send_bytes, from_rank, receive,
-                  receive_bytes);
+  return exchange(world, (channel){world->mpi->all, {0}, MPI_Isend},
+                  &(lk_swap){to_rank, from_rank, send, receive, send_bytes, receive_bytes});
 }
 
 lk_status lk_world_exchange_in_background(lk_world *world, int to_rank, const void *send,
                                           size_t send_bytes, int from_rank, void *receive,
                                           size_t receive_bytes) {
-  return exchange(world, world->mpi->background, to_rank, send, send_bytes, from_rank, receive,
-                  receive_bytes);
+  static const atomic_bool never = false;
+  return exchange(world, (channel){world->mpi->background, {.is_urgent = &never}, MPI_Issend},
+                  &(lk_swap){to_rank, from_rank, send, receive, send_bytes, receive_bytes});
 }
 
-void lk_world_give_up(lk_world *world) {
-  world->broken = true;
+lk_status lk_world_exchange_gradients(lk_world *world, const lk_swap *swap,
+                                      const atomic_bool *is_urgent) {
+  return exchange(world, (channel){world->mpi->gradients, {.is_urgent = is_urgent}, MPI_Isend},
+                  swap);
 }
 
 lk_status lk_world_sum_leaders(lk_world *world, double *values, size_t count) {
   MPI_Request request = MPI_REQUEST_NULL;
   MPI_Comm comm = world->mpi->leaders;
-  LK_MPI(MPI_Iallreduce(MPI_IN_PLACE, values, (int)count, MPI_DOUBLE, MPI_SUM, comm, &request));
-  return lk_mpi_wait(world, &request, "an all-reduce between hosts");
+  LK_MPI_LOCKED(
+      world, MPI_Iallreduce(MPI_IN_PLACE, values, (int)count, MPI_DOUBLE, MPI_SUM, comm, &request));
+  return lk_mpi_wait(world, (lk_deadline){0}, &request, "the other hosts");
 }
 
 lk_status lk_mpi_share(lk_world *world, MPI_Comm comm, size_t bytes, void **out) {

@@ -4,10 +4,10 @@
 #include "runtime/device.h"
 
 #include <sched.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-
-static const double startup_patience = 600;
+#include <unistd.h>
 
 static bool was_launched(void) {
   return getenv("OMPI_COMM_WORLD_SIZE") || getenv("PMIX_RANK") || getenv("PMI_RANK");
@@ -25,25 +25,44 @@ static void skip_networks_on_one_host(void) {
   setenv("OMPI_MCA_coll", "^ucc,hcoll", 0);
 }
 
+static lk_status open_communicators(lk_world *world) {
+  struct lk_mpi *mpi = world->mpi;
+  int rank = 0;
+  int size = 0;
+  LK_MPI(MPI_Comm_dup(MPI_COMM_WORLD, &mpi->all));
+  LK_MPI(MPI_Comm_set_errhandler(mpi->all, MPI_ERRORS_RETURN));
+  LK_MPI(MPI_Comm_rank(mpi->all, &rank));
+  LK_MPI(MPI_Comm_size(mpi->all, &size));
+  world->rank = rank;
+  world->size = size;
+  LK_MPI(MPI_Comm_dup(mpi->all, &mpi->background));
+  LK_MPI(MPI_Comm_dup(mpi->all, &mpi->gradients));
+  LK_MPI(MPI_Comm_dup(mpi->all, &mpi->heartbeats));
+
+  int threading = 0;
+  LK_MPI(MPI_Query_thread(&threading));
+  LK_MPI(MPI_Allreduce(MPI_IN_PLACE, &threading, 1, MPI_INT, MPI_MIN, mpi->all));
+  world->has_background = size == 1 || threading == MPI_THREAD_MULTIPLE;
+  world->hosts = lk_calloc((size_t)size, sizeof *world->hosts);
+  LK_ALLOCATED(world->hosts);
+  LK_MPI(MPI_Allgather(&world->own_host, sizeof world->own_host, MPI_BYTE, world->hosts,
+                       sizeof world->own_host, MPI_BYTE, mpi->all));
+  return LK_OK;
+}
+
 static lk_status start_mpi(lk_world *world, bool is_running) {
   world->mpi = lk_calloc(1, sizeof *world->mpi);
   LK_ALLOCATED(world->mpi);
-  *world->mpi = (struct lk_mpi){MPI_COMM_NULL, MPI_COMM_NULL, MPI_COMM_NULL, MPI_COMM_NULL, false};
-  int threading = 0;
+  *world->mpi = (struct lk_mpi){
+      .group = MPI_COMM_NULL, .leaders = MPI_COMM_NULL, .lock = PTHREAD_MUTEX_INITIALIZER};
+  if (!is_running) skip_networks_on_one_host();
+  LK_TRY(lk_roll_call_begin(world));
   if (!is_running) {
-    skip_networks_on_one_host();
-    LK_MPI(MPI_Init_thread(NULL, NULL, MPI_THREAD_MULTIPLE, &threading));
+    int provided = 0;
+    LK_MPI(MPI_Init_thread(NULL, NULL, MPI_THREAD_MULTIPLE, &provided));
     world->mpi->started_here = true;
   }
-  LK_MPI(MPI_Comm_dup(MPI_COMM_WORLD, &world->mpi->all));
-  LK_MPI(MPI_Comm_set_errhandler(world->mpi->all, MPI_ERRORS_RETURN));
-  LK_MPI(MPI_Comm_rank(world->mpi->all, &world->rank));
-  LK_MPI(MPI_Comm_size(world->mpi->all, &world->size));
-  LK_MPI(MPI_Comm_dup(world->mpi->all, &world->mpi->background));
-  LK_MPI(MPI_Query_thread(&threading));
-  LK_MPI(MPI_Allreduce(MPI_IN_PLACE, &threading, 1, MPI_INT, MPI_MIN, world->mpi->all));
-  world->has_background = world->size == 1 || threading == MPI_THREAD_MULTIPLE;
-  return LK_OK;
+  return open_communicators(world);
 }
 
 /* Each core counts in equal parts for the processes that may run on it. */
@@ -129,23 +148,38 @@ static lk_status find_others(lk_world *world) {
   return is_running || was_launched() ? start_mpi(world, is_running) : LK_OK;
 }
 
+static lk_status start_watching(lk_world *world) {
+  lk_roll_call_end(world);
+  if (world->size == 1) return LK_OK;
+  if (world->has_background) return lk_heartbeats_start(world);
+  lk_notice("MPI was started without MPI_THREAD_MULTIPLE, so there are no heartbeats: a stalled "
+            "rank is not named, and ends the job only after ten times the timeout");
+  return LK_OK;
+}
+
 static lk_status join(lk_world *world, bool alone) {
+  LK_TRY(lk_watchdog_start(world));
   if (!alone) LK_TRY(find_others(world));
   world->groups = lk_calloc((size_t)world->size, sizeof *world->groups);
   LK_ALLOCATED(world->groups);
   world->groups[0] = (lk_group){.members = {0, 1}};
-  return world->size > 1 ? form_groups(world) : count_cores(world, MPI_COMM_NULL);
+  LK_TRY(world->size > 1 ? form_groups(world) : count_cores(world, MPI_COMM_NULL));
+  return world->mpi ? start_watching(world) : LK_OK;
 }
 
-static lk_status create(bool alone, lk_world **out) {
+static lk_status create(bool alone, double timeout, lk_world **out) {
   *out = NULL;
+  LK_REQUIRE(timeout > 0, "the timeout must be above 0 seconds, and is %g", timeout);
   lk_world *world = lk_calloc(1, sizeof *world);
   LK_ALLOCATED(world);
   *world = (lk_world){.size = 1,
                       .group_count = 1,
                       .group_size = 1,
                       .has_background = true,
-                      .patience = startup_patience};
+                      .timeout = timeout,
+                      .collective_name = ""};
+  lk_begin_activity(LK_WORKING, "work of its own");
+  gethostname(world->own_host.text, sizeof world->own_host.text - 1);
   lk_status status = join(world, alone);
   if (status != LK_OK) {
     world->broken = true;
@@ -157,24 +191,55 @@ static lk_status create(bool alone, lk_world **out) {
 }
 
 lk_status lk_world_create(lk_world **out) {
-  return create(false, out);
+  return create(false, LK_DEFAULT_TIMEOUT, out);
+}
+
+lk_status lk_world_create_within(double timeout, lk_world **out) {
+  return create(false, timeout, out);
 }
 
 lk_status lk_world_create_alone(lk_world **out) {
-  return create(true, out);
+  return create(true, LK_DEFAULT_TIMEOUT, out);
+}
+
+/* Some rank may still be at work, so the heartbeats go on until all have come. */
+static lk_status wait_for_all(lk_world *world) {
+  MPI_Request request = MPI_REQUEST_NULL;
+  lk_world_begin_collective(world, "the end of the job");
+  LK_MPI_LOCKED(world, MPI_Ibarrier(world->mpi->all, &request));
+  return lk_mpi_wait(world, (lk_deadline){0}, &request, "the other ranks");
+}
+
+static lk_status end_mpi(lk_world *world) {
+  struct lk_mpi *mpi = world->mpi;
+  LK_TRY(wait_for_all(world));
+  lk_watchdog_expect_food(world, "ending MPI");
+  LK_TRY(lk_heartbeats_stop(world));
+  MPI_Comm *comms[] = {&mpi->leaders,   &mpi->group,      &mpi->heartbeats,
+                       &mpi->gradients, &mpi->background, &mpi->all};
+  for (size_t i = 0; i < LK_COUNT(comms); i++)
+    if (*comms[i] != MPI_COMM_NULL) LK_MPI(MPI_Comm_free(comms[i]));
+  if (mpi->started_here) LK_MPI(MPI_Finalize());
+  return LK_OK;
+}
+
+/* A caller may be about to print the last error, so this keeps it. */
+static void leave(lk_world *world) {
+  char message[LK_MESSAGE_BYTES];
+  snprintf(message, sizeof message, "%s", lk_error_message());
+  if (!world->broken && end_mpi(world) != LK_OK) lk_watchdog_escalate(world);
+  lk_world_give_up(world);
+  lk_roll_call_end(world);
+  lk_heartbeats_stop(world);
+  lk_set_message("%s", message);
 }
 
 void lk_world_destroy(lk_world *world) {
   if (!world) return;
-  struct lk_mpi *mpi = world->mpi;
-  if (mpi && !world->broken) {
-    if (mpi->leaders != MPI_COMM_NULL) MPI_Comm_free(&mpi->leaders);
-    if (mpi->group != MPI_COMM_NULL) MPI_Comm_free(&mpi->group);
-    MPI_Comm_free(&mpi->background);
-    MPI_Comm_free(&mpi->all);
-    if (mpi->started_here) MPI_Finalize();
-  }
-  free(mpi);
+  if (world->mpi) leave(world);
+  lk_watchdog_stop(world);
+  free(world->mpi);
+  free(world->hosts);
   free(world->groups);
   free(world);
 }
@@ -188,5 +253,6 @@ int lk_world_size(const lk_world *world) {
 }
 
 bool lk_world_reports_errors(const lk_world *world) {
+  if (lk_watchdog_has_ruled(world)) return lk_watchdog_is_author(world);
   return world->rank == 0 || world->broken;
 }

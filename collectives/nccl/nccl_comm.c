@@ -29,7 +29,7 @@ static lk_status check(ncclResult_t code, const char *call) {
                  LK_NAME_IN(call), nccl.ncclGetErrorString(code), nccl.ncclGetLastError(NULL));
 }
 
-#define NCCL(call) LK_TRY(check(nccl.call, #call))
+#define NCCL(call) LK_DRIVER_CALL(#call, check(nccl.call, #call))
 
 /* ---- Errands: connecting and ending can block for ever, so a thread of their own does them ----
  */
@@ -50,6 +50,7 @@ static void let_go(errand *self) {
 
 static void *run_errand(void *argument) {
   errand *self = argument;
+  if (self->kind == CONNECT) lk_begin_activity(LK_PREPARING, "ncclCommInitRank");
   lk_cudart.cudaSetDevice(self->ordinal);
   if (self->kind == CONNECT)
     self->result = nccl.ncclCommInitRank(&self->handle, self->size, self->id, self->rank);
@@ -96,14 +97,17 @@ lk_status lk_nccl_make_id(void *id) {
   return LK_OK;
 }
 
+static lk_status is_run(void *context, bool *is_done) {
+  *is_done = atomic_load(&((errand *)context)->is_done);
+  return LK_OK;
+}
+
 lk_status lk_nccl_connect(lk_nccl_comm *comm, const void *id) {
   LK_TRY(load());
   errand *connecting = send_errand(comm, CONNECT, id);
   LK_ALLOCATED(connecting);
-  lk_deadline deadline = {0};
-  lk_status status = LK_OK;
-  while (status == LK_OK && !atomic_load(&connecting->is_done))
-    status = comm->host->keep_waiting(comm->host, &deadline, "the other GPUs to connect");
+  lk_status status =
+      comm->host->wait_until(comm->host, "the other GPUs to connect", is_run, connecting);
   if (status == LK_OK) status = check(connecting->result, "ncclCommInitRank");
   if (status == LK_OK) comm->handle = connecting->handle;
   let_go(connecting);
@@ -178,9 +182,9 @@ static lk_status sum_on_host(lk_comm *comm, const double *in, double *out, size_
   return host->sum_on_host(host, in, out, count);
 }
 
-static lk_status keep_waiting(lk_comm *comm, lk_deadline *deadline, const char *for_what) {
+static lk_status wait_until(lk_comm *comm, const char *for_what, lk_poll *poll, void *context) {
   lk_comm *host = ((lk_nccl_comm *)comm)->host;
-  return host->keep_waiting(host, deadline, for_what);
+  return host->wait_until(host, for_what, poll, context);
 }
 
 lk_nccl_comm lk_nccl_comm_of(lk_comm *host, lk_gpu *gpu) {
@@ -193,6 +197,6 @@ lk_nccl_comm lk_nccl_comm_of(lk_comm *host, lk_gpu *gpu) {
                   .all_gather = all_gather,
                   .barrier = barrier,
                   .sum_on_host = sum_on_host,
-                  .keep_waiting = keep_waiting};
+                  .wait_until = wait_until};
   return (lk_nccl_comm){.comm = comm, .host = host, .gpu = gpu};
 }

@@ -21,7 +21,7 @@ typedef struct lk_nccl_comm {
 lk_nccl_comm lk_nccl_comm_of(lk_comm *host, lk_gpu *gpu);
 
 lk_status lk_nccl_make_id(void *id);
-/* Collective, and bounded by the job's patience. */
+/* Collective, and bounded by the watchdog. */
 lk_status lk_nccl_connect(lk_nccl_comm *comm, const void *id);
 
 /* Fails if a collective under way has. */

@@ -204,10 +204,12 @@ static void update_weights(const sharing *pass) {
   const lk_state_layout *layout = duty->layout;
   lk_graph *g = pass->g;
   lk_value factors = lk_input(g, LK_FACTORS_INPUT, LK_F64, LK_SHAPE(LK_FACTOR_COUNT));
+  if (duty->comm->defers) lk_emit(g, &lk_op_barrier, NULL, 0, NULL);
   lk_value squares = lk_needs_gradient_norm(&duty->rule) ? gradient_squares(pass) : LK_NO_VALUE;
   if (duty->rule.skips_overflow)
     lk_graph_add_result(g, (lk_result){.value = squares, .name = LK_SQUARES_RESULT});
-  if (layout->sharded && duty->comm->members > 1) lk_emit(g, &lk_op_barrier, NULL, 0, NULL);
+  if (layout->sharded && duty->comm->members > 1 && !duty->comm->defers)
+    lk_emit(g, &lk_op_barrier, NULL, 0, NULL);
   for (int i = 0; i < layout->bucket_count; i++)
     update_bucket(pass, &layout->buckets[i], factors, squares);
 
@@ -218,7 +220,8 @@ static void update_weights(const sharing *pass) {
     lk_emit(g, &lk_op_all_gather, NULL, LK_INPUTS(weights));
   }
   /* The next step must not read weights, or overwrite gradients, that a peer is still busy with. */
-  if (!gathers && duty->comm->members > 1) lk_emit(g, &lk_op_barrier, NULL, 0, NULL);
+  if (duty->comm->defers || (!gathers && duty->comm->members > 1))
+    lk_emit(g, &lk_op_barrier, NULL, 0, NULL);
 }
 
 static void share_node(sharing *pass, const lk_node *node) {

@@ -86,17 +86,16 @@ static lk_status prepare(lk_target *target, const lk_graph *graph, const lk_node
                              out);
 }
 
+static lk_status is_gpu_idle(void *context, bool *is_done) {
+  lk_cuda_backend *backend = context;
+  LK_TRY(lk_gpu_poll(&backend->gpu, is_done));
+  return lk_nccl_check(&backend->comm);
+}
+
 static lk_status finish(lk_target *target) {
-  lk_cuda_backend *backend = target->self;
-  if (target->comm->size == 1) return target->device.synchronize(&target->device);
-  for (lk_deadline deadline = {0};;) {
-    bool is_idle = false;
-    LK_TRY(lk_gpu_poll(&backend->gpu, &is_idle));
-    LK_TRY(lk_nccl_check(&backend->comm));
-    if (is_idle) return LK_OK;
-    LK_TRY(target->comm->keep_waiting(target->comm, &deadline,
-                                      "its GPU's step, which needs all the others"));
-  }
+  lk_comm *comm = target->comm;
+  if (comm->size == 1) return target->device.synchronize(&target->device);
+  return comm->wait_until(comm, "its GPU's step", is_gpu_idle, target->self);
 }
 
 static void abandon(lk_target *target) {

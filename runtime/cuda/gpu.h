@@ -5,6 +5,7 @@
 #include "runtime/cuda/fault.h"
 #include "runtime/cuda/library.h"
 #include "runtime/device.h"
+#include "runtime/pulse.h"
 
 #include <cuda_runtime_api.h>
 
@@ -26,7 +27,15 @@ extern struct lk_cudart {
 } lk_cudart;
 
 lk_status lk_cuda_check(cudaError_t code, const char *call);
-#define LK_CUDA(call) LK_TRY(lk_cuda_check(lk_cudart.call, #call))
+
+/* LK_TRY, telling the watchdog that this thread is in a driver. */
+#define LK_DRIVER_CALL(name, call)                                                                 \
+  do {                                                                                             \
+    LK_DOING(LK_CALLING, name);                                                                    \
+    LK_TRY(call);                                                                                  \
+  } while (0)
+
+#define LK_CUDA(call) LK_DRIVER_CALL(#call, lk_cuda_check(lk_cudart.call, #call))
 
 typedef struct lk_gpu {
   int ordinal;

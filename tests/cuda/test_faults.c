@@ -122,7 +122,7 @@ static void a_stalled_collective_ends_the_job(void **state) {
   set_variable("SIMULATOR_PLANT", "stalled-collective");
   outcome result = train(2, "--timeout 2");
   expect(result.status == 1, "it exited with %d: %s", result.status, result.errors);
-  expect_contains(result.errors, "waited 2 s for its GPU's step");
+  expect_contains(result.errors, "waits for its GPU's step");
   expect_contains(text_of("calls"), "ncclCommAbort");
 }
 

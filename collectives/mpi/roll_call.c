@@ -1,0 +1,171 @@
+/* Finding the rank that MPI_Init waits for. MPI cannot be asked yet, but the launcher can, through
+ * PMIx. Half-way through each timeout a rank posts its name there, and at the end it looks for the
+ * name of the next rank. A start-up that takes less than half a timeout calls nothing.
+ *
+ * MPI has loaded PMIx already, and packages of it often lack the headers. So the calls are found by
+ * name, and declared as version 1 of the PMIx standard's ABI fixes them. Without them start-up is
+ * still bounded, but nobody is named. */
+#include "collectives/mpi/transport.h"
+#include "collectives/survey.h"
+#include "collectives/ticker.h"
+
+#include <dlfcn.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { PMIX_SUCCESS = 0, PMIX_NOT_FOUND = -46, PMIX_BOOL = 1, PMIX_STRING = 3, PMIX_UINT32 = 14 };
+static const uint32_t whole_job = UINT32_MAX - 1;
+
+typedef struct pmix_process {
+  char job[256];
+  uint32_t rank;
+} pmix_process;
+
+/* The next two are only the starts of their types, so PMIx allocates them. */
+typedef struct pmix_value {
+  uint16_t type;
+  union {
+    char *string;
+    uint32_t number;
+  };
+} pmix_value;
+
+typedef struct pmix_lookup {
+  pmix_process publisher;
+  char key[512];
+} pmix_lookup;
+
+typedef struct pmix_calls {
+  int (*initialized)(void);
+  int (*get)(const pmix_process *, const char *key, const void *, size_t, pmix_value **out);
+  void (*value_free)(pmix_value *, size_t count);
+  void *(*info_create)(size_t count);
+  int (*info_load)(void *info, const char *key, const void *data, uint16_t type);
+  void (*info_free)(void *info, size_t count);
+  int (*publish)(const void *info, size_t count);
+  pmix_lookup *(*lookup_create)(size_t count);
+  void (*lookup_free)(pmix_lookup *, size_t count);
+  int (*lookup)(pmix_lookup *, size_t count, const void *, size_t);
+} pmix_calls;
+
+static const char *const call_names[] = {
+    "PMIx_Initialized", "PMIx_Get",     "PMIx_Value_free",   "PMIx_Info_create", "PMIx_Info_load",
+    "PMIx_Info_free",   "PMIx_Publish", "PMIx_Pdata_create", "PMIx_Pdata_free",  "PMIx_Lookup"};
+
+static const double tick_seconds = 0.1;
+/* The ranks of a sound job do not start at the same instant. */
+static const double skew_seconds = 1;
+
+typedef struct lk_roll_call {
+  lk_world *world;
+  lk_ticker ticker;
+  pmix_calls pmix;
+  pmix_process own;
+  int round;
+  bool has_answered;
+  double seconds; /* Into the round. */
+} roll_call;
+
+static bool find_calls(pmix_calls *out) {
+  void *found[LK_COUNT(call_names)];
+  _Static_assert(sizeof found == sizeof *out, "each call has a name");
+  for (size_t i = 0; i < LK_COUNT(call_names); i++) {
+    found[i] = dlsym(RTLD_DEFAULT, call_names[i]);
+    if (!found[i]) return false;
+  }
+  memcpy(out, (const void *)found, sizeof *out);
+  return true;
+}
+
+static lk_text key_of(const roll_call *self, uint32_t rank) {
+  lk_text key = {0};
+  lk_text_add(&key, "", "lockstep.%s.%u.%d", self->own.job, rank, self->round);
+  return key;
+}
+
+static void answer(const roll_call *self) {
+  const bool is_here = true;
+  void *info = self->pmix.info_create(1);
+  if (!info) return;
+  if (self->pmix.info_load(info, key_of(self, self->own.rank).text, &is_here, PMIX_BOOL) ==
+      PMIX_SUCCESS)
+    self->pmix.publish(info, 1);
+  self->pmix.info_free(info, 1);
+}
+
+static bool is_absent(const roll_call *self, uint32_t rank) {
+  pmix_lookup *wanted = self->pmix.lookup_create(1);
+  if (!wanted) return false;
+  snprintf(wanted->key, sizeof wanted->key, "%.511s", key_of(self, rank).text);
+  int code = self->pmix.lookup(wanted, 1, NULL, 0);
+  self->pmix.lookup_free(wanted, 1);
+  return code == PMIX_NOT_FOUND;
+}
+
+/* What the launcher knows of a rank, as text. Empty if it does not know. */
+static lk_text ask(const roll_call *self, uint32_t rank, const char *key) {
+  pmix_process process = self->own;
+  process.rank = rank;
+  pmix_value *value = NULL;
+  lk_text text = {0};
+  if (self->pmix.get(&process, key, NULL, 0, &value) != PMIX_SUCCESS || !value) return text;
+  if (value->type == PMIX_STRING) lk_text_add(&text, "", "%s", value->string);
+  if (value->type == PMIX_UINT32) lk_text_add(&text, "", "%u", value->number);
+  self->pmix.value_free(value, 1);
+  return text;
+}
+
+static void call_next_rank(const roll_call *self) {
+  uint32_t size = (uint32_t)strtoul(ask(self, whole_job, "pmix.job.size").text, NULL, 10);
+  uint32_t next = size ? (self->own.rank + 1) % size : 0;
+  /* A launcher that keeps no names would make every rank look absent. */
+  if (!size || is_absent(self, self->own.rank) || !is_absent(self, next)) return;
+  lk_text host = ask(self, next, "pmix.hname");
+  lk_text verdict = {0};
+  lk_text_add(&verdict, "",
+              "rank %u on %s has been silent for %g s at start-up: it has not reached MPI_Init, or "
+              "has stopped there",
+              next, host.length ? host.text : "an unknown host", self->world->timeout);
+  lk_watchdog_rule(self->world, verdict.text, true, 0);
+}
+
+/* While the ranks answer, start-up counts as slow work. */
+static void tick(void *context, double seconds) {
+  roll_call *self = context;
+  double length = self->world->timeout + skew_seconds;
+  self->seconds += seconds;
+  if (self->round >= LK_SLOW_WORK_TIMEOUTS - 1 || self->seconds < length / 2) return;
+  if (!self->pmix.initialized()) return;
+  if (!self->has_answered) answer(self);
+  self->has_answered = true;
+  if (self->seconds < length) return;
+  call_next_rank(self);
+  lk_watchdog_feed(self->world);
+  self->round++;
+  self->has_answered = false;
+  self->seconds = 0;
+}
+
+lk_status lk_roll_call_begin(lk_world *world) {
+  lk_watchdog_expect_food(world, "starting MPI");
+  const char *job = getenv("PMIX_NAMESPACE");
+  const char *rank = getenv("PMIX_RANK");
+  if (!job || !rank) return LK_OK;
+  roll_call *self = lk_calloc(1, sizeof *self);
+  LK_ALLOCATED(self);
+  world->mpi->roll_call = self;
+  self->world = world;
+  snprintf(self->own.job, sizeof self->own.job, "%s", job);
+  self->own.rank = (uint32_t)strtoul(rank, NULL, 10);
+  world->rank = (int)self->own.rank; /* For messages, until MPI knows. */
+  if (!find_calls(&self->pmix)) return LK_OK;
+  return lk_ticker_start(&self->ticker, tick_seconds, tick, self);
+}
+
+void lk_roll_call_end(lk_world *world) {
+  if (world->mpi->roll_call) lk_ticker_stop(&world->mpi->roll_call->ticker);
+  free(world->mpi->roll_call);
+  world->mpi->roll_call = NULL;
+  lk_watchdog_expect_food(world, NULL);
+}
