@@ -11,6 +11,8 @@ const lk_onnx_op *const lk_onnx_tables[] = {
     lk_onnx_reduction_ops,
     lk_onnx_shape_ops,
     lk_onnx_indexing_ops,
+    lk_onnx_loss_ops,
+    lk_onnx_quantized_ops,
     lk_onnx_random_ops,
     lk_onnx_layer_ops,
     NULL,
@@ -44,6 +46,8 @@ static void expand(lk_graph *g, const lk_node *node, lk_value *out) {
       out};
   bool has_input = lk_onnx_input(&call, 0) || call.op->may_lack_input;
   lk_status status = has_input ? call.op->lower(&call) : lk_fail(LK_INVALID, "it has no input");
+  /* One of our own ops has refused, under a name that the file does not use. */
+  if (g->error) g->error = lk_arena_format(g->arena, "in %s, %s", proto->op_type, g->error);
   lk_graph_fail(g, lk_context(status, "node '%s' (%s)", node->name, proto->op_type));
 }
 

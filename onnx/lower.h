@@ -31,7 +31,8 @@ typedef struct lk_onnx_op {
 
 /* A table per file, each ending with a zeroed entry; and all of them, up to NULL. */
 extern const lk_onnx_op lk_onnx_math_ops[], lk_onnx_activation_ops[], lk_onnx_logic_ops[],
-    lk_onnx_reduction_ops[], lk_onnx_shape_ops[], lk_onnx_indexing_ops[], lk_onnx_random_ops[];
+    lk_onnx_reduction_ops[], lk_onnx_shape_ops[], lk_onnx_indexing_ops[], lk_onnx_random_ops[],
+    lk_onnx_loss_ops[], lk_onnx_quantized_ops[];
 
 extern const lk_onnx_op lk_onnx_layer_ops[];
 

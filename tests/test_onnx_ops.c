@@ -8,8 +8,9 @@ enum { MOST_ROWS = 2048 };
 static struct CMUnitTest tests[MOST_ROWS];
 static size_t test_count;
 
-/* Loads the case as a model with the outputs in `want`, and returns its inputs. */
-static value_list load_case(const onnx_case *row, const value_list *want) {
+/* Loads the case as a model with the outputs in `want`, and returns its inputs: the float
+ * tensors among the first `fed` operands. */
+static value_list load_case(const onnx_case *row, const value_list *want, int fed) {
   const char *last = strrchr(row->text, ';');
   const char *node = last ? last + 2 : row->text;
   lk_text text = {0};
@@ -20,12 +21,14 @@ static value_list load_case(const onnx_case *row, const value_list *want) {
   value_list inputs = {0};
   char *rest = copy_of(node);
   lk_text_add(&text, " ", "= %s", next_word(&rest));
-  if (strncmp(rest, "f32[", 4) == 0) {
-    add_value(&inputs, "fed", parse_tensor(next_word(&rest)));
-    lk_text_add(&text, " ", "fed");
+  for (char *word; (word = next_word(&rest)); fed--) {
+    bool is_fed = fed > 0 && (strncmp(word, "f32[", 4) == 0 || strncmp(word, "f64[", 4) == 0);
+    if (is_fed) add_value(&inputs, test_text("fed%d", inputs.count), parse_tensor(word));
+    lk_text_add(&text, " ", "%s", is_fed ? inputs.items[inputs.count - 1].name : word);
   }
-  describe(test_text("%s %s", text.text, rest));
-  if (inputs.count) APPEND(&draft.proto, inputs, declared("fed", inputs.items[0].tensor.type));
+  describe(text.text);
+  for (const lk_binding *input = inputs.items; input < inputs.items + inputs.count; input++)
+    APPEND(&draft.proto, inputs, declared(copy_of(input->name), input->tensor.type));
   for (const lk_binding *output = want->items; output < want->items + want->count; output++)
     APPEND(&draft.proto, outputs, declared(copy_of(output->name), output->tensor.type));
   if (row->opset) model.opsets[0]->version = row->opset;
@@ -42,24 +45,61 @@ static void expect_outputs(value_list inputs, const value_list *want) {
     assert_int_equal(got.items[i].tensor.type.dtype, want->items[i].tensor.type.dtype);
 }
 
+static void expect_compiled_outputs(value_list inputs, const value_list *want) {
+  lk_graph *step = specialized(graph, &inputs);
+  value_list got = run_compiled(step, &inputs, &(backend_choice){LK_F32, 1, true});
+  expect_same_values(&got, want, tolerance_of(LK_F32));
+}
+
+/* The text with every float32 tensor in float64. */
+static char *widened(const char *text) {
+  char *copy = copy_of(text);
+  for (char *type = copy; (type = strstr(type, "f32["));)
+    memcpy(type, "f64[", strlen("f64["));
+  return copy;
+}
+
+static value_list parse_outputs(const char *text) {
+  value_list outputs = {0};
+  for (char *rest = copy_of(text), *word; (word = next_word(&rest));)
+    add_value(&outputs, NULL, parse_tensor(word));
+  return outputs;
+}
+
+/* Holds the first output's gradient in each float operand against differences. As under `predict
+ * --whole`, a fed operand may still decide a shape, and then has no slope either way. */
+static void check_gradients(const onnx_case *row) {
+  onnx_case wide = {widened(row->text), widened(row->want), row->opset};
+  value_list want = parse_outputs(wide.want);
+  if (row->is_rough || want.items[0].tensor.type.dtype != LK_F64) return;
+  value_list inputs = load_case(&wide, &want, MOST_VALUES - 2);
+  lk_graph *step = NULL;
+  graph->as_written = true;
+  expect_ok(lk_specialize(graph, inputs.count, inputs.items, false, test_arena(), &step));
+  step->as_written = false;
+  add_value(&inputs, LK_RANDOM_INPUT, parse_tensor("i64[2]"));
+  add_gradients(step, &inputs);
+  expect_slopes(step, &inputs, 0);
+}
+
 /* A run goes on from a saved copy of its model, so that must mean the same. */
 static void check_case(void **state) {
   const onnx_case *row = *state;
-  value_list want = {0};
-  for (char *rest = copy_of(row->want), *word; (word = next_word(&rest));)
-    add_value(&want, NULL, parse_tensor(word));
-  value_list inputs = load_case(row, &want);
+  value_list want = parse_outputs(row->want);
+  value_list inputs = load_case(row, &want, 1);
   expect_outputs(inputs, &want);
+  expect_compiled_outputs(inputs, &want);
   expect_ok(lk_graph_save(graph, LK_FOR_TRAINING, test_path("saved.onnx")));
   expect_ok(load_file(test_path("saved.onnx")));
   expect_outputs(inputs, &want);
+  check_gradients(row);
 }
 
 static void check_refusal(void **state) {
   const onnx_case *row = *state;
   value_list outputs = {0};
   add_value(&outputs, "culprit", parse_tensor("f32[]"));
-  value_list inputs = load_case(row, &outputs);
+  value_list inputs = load_case(row, &outputs, 1);
   inputs.items[0].tensor.data = NULL;
   lk_graph *step = NULL;
   lk_status status = lk_specialize(graph, inputs.count, inputs.items, true, test_arena(), &step);

@@ -87,43 +87,12 @@ static void check_kernels(const op_case *row) {
   }
 }
 
-static double dot(const lk_tensor *a, const lk_tensor *b) {
-  double sum = 0;
-  for (size_t i = 0; i < lk_size(a); i++)
-    sum += lk_get(a, i) * lk_get(b, i);
-  return sum;
-}
-
-static lk_tensor output_nearby(const op_case *row, value_list inputs, int moved,
-                               const lk_tensor *direction, double distance) {
-  lk_tensor *input = &inputs.items[moved].tensor;
-  *input = as_dtype(input, LK_F64);
-  for (size_t i = 0; i < lk_size(input); i++)
-    lk_set(input, i, lk_get(input, i) + distance * lk_get(direction, i));
-  return reference_of(row, &inputs, false).items[0].tensor;
-}
-
-/* Central differences in float64, along one random direction per input. */
 static void check_gradients(const op_case *row) {
-  const double distance = 1e-7;
   value_list narrow = parse_tensors(row->inputs, LK_F32);
   if (!is_differentiable(row, &narrow)) return;
   value_list inputs = converted(&narrow, LK_F64);
-  value_list seeded = inputs;
-  lk_graph *step = step_of(row, &seeded, true);
-  value_list gradients = run_reference(step, &seeded);
-  const lk_tensor *seed = find_value(&seeded, "seed");
-  for (int i = 0; i < inputs.count; i++) {
-    const lk_tensor *gradient = find_value(&gradients, inputs.items[i].name);
-    if (inputs.items[i].tensor.type.dtype != LK_F64 || lk_mask_has(row->constants, i)) continue;
-    lk_tensor direction = random_tensor(inputs.items[i].tensor.type, -1, 1, 77);
-    lk_tensor change = output_nearby(row, inputs, i, &direction, distance);
-    lk_tensor before = output_nearby(row, inputs, i, &direction, -distance);
-    for (size_t k = 0; k < lk_size(&change); k++)
-      lk_set(&change, k, lk_get(&change, k) - lk_get(&before, k));
-    double slope = dot(&change, seed) / (2 * distance);
-    expect_near(gradient ? dot(gradient, &direction) : 0, slope, 1e-5 * fmax(fabs(slope), 1));
-  }
+  lk_graph *step = step_of(row, &inputs, true);
+  expect_slopes(step, &inputs, row->constants);
 }
 
 static bool has_public_builder(const lk_op_def *op) {

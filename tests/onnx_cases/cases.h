@@ -11,7 +11,7 @@ typedef struct onnx_case {
   /* Its outputs, or a part of the message that refuses it. */
   const char *want;
   int opset;     /* 0 means 20. */
-  bool is_rough; /* The fed tensor lies on a kink or a jump, where differences show no gradient. */
+  bool is_rough; /* It lies on a kink, a jump or a NaN, where differences show no gradient. */
 } onnx_case;
 
 void add_onnx_cases(const onnx_case *rows, size_t count, bool are_refused);

@@ -9,7 +9,7 @@ static const onnx_case cases[] = {
     {"ReduceMean f32[2,3]", "f32[1,1]{2.5}"},
     {"ReduceMean f32[2,2,2] i64[2]{2,0} keepdims=0", "f32[2]{2.5,4.5}"},
     {"ReduceMean i32[2]{3,-8}", "i32[1]{-2}"},
-    {"ReduceMax f32[2,0] i64[1]{1}", "f32[2,1]{-inf,-inf}"},
+    {"ReduceMax f32[2,0] i64[1]{1}", "f32[2,1]{-inf,-inf}", .is_rough = true},
     {"ReduceMin f32[2,2]{1,5,3,2} i64[1]{0}", "f32[1,2]{1,2}"},
     {"ReduceMin i8[3]{5,-128,127}", "i8[1]{-128}"},
     {"ReduceMin u8[0]", "u8[1]{255}"},

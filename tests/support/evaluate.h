@@ -41,6 +41,10 @@ void add_gradients(lk_graph *step, value_list *inputs);
 
 value_list run_reference(const lk_graph *step, const value_list *inputs);
 
+/* Holds the gradients of a step from add_gradients() against central differences, along one random
+ * direction per float64 input, but for those in the bit mask `constants`. */
+void expect_slopes(const lk_graph *step, const value_list *inputs, unsigned constants);
+
 typedef struct backend_choice {
   lk_dtype precision;
   int threads;
