@@ -5,12 +5,12 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-#include <xxhash.h>
+#include <sys/stat.h>
 
 static const char *const file_names[LK_CHECKPOINT_FILES] = {"model.safetensors",
                                                             "optimizer.safetensors"};
 
-static lk_path folder_of(const char *run, int64_t step) {
+lk_path lk_checkpoint_folder(const char *run, int64_t step) {
   return lk_path_of("%s/checkpoints/step-%08" PRId64, run, step);
 }
 
@@ -19,29 +19,21 @@ static lk_path draft_of(const char *run) {
   return lk_path_of("%s/checkpoints/partial", run);
 }
 
-static lk_status write_files(const char *folder, const lk_tensor_source *sources,
-                             json_t *checksums) {
-  char message[LK_MESSAGE_BYTES] = "";
-  lk_status first = LK_OK;
-  for (int file = 0; file < LK_CHECKPOINT_FILES && first != LK_TIMEOUT; file++) {
+static lk_status write_files(const char *folder, const lk_tensor_source *sources, json_t *state) {
+  json_t *checksums = json_object();
+  LK_ALLOCATED(json_object_set_new(state, "files", checksums) == 0);
+  for (int file = 0; file < LK_CHECKPOINT_FILES; file++) {
     uint64_t checksum = 0;
-    lk_path path = lk_path_of("%s/%s", folder ? folder : "", file_names[file]);
-    lk_status status = lk_safetensors_write(folder && first == LK_OK ? path.text : NULL,
-                                            &sources[file], &checksum);
-    if (status == LK_OK &&
-        json_object_set_new(checksums, file_names[file], lk_json_hash(checksum)) != 0)
-      status = lk_fail(LK_NO_MEMORY, "out of memory");
-    if (first == LK_OK && status != LK_OK) {
-      first = status;
-      snprintf(message, sizeof message, "%s", lk_error_message());
-    }
+    LK_TRY(lk_safetensors_write(lk_path_of("%s/%s", folder, file_names[file]).text, &sources[file],
+                                &checksum));
+    LK_ALLOCATED(json_object_set_new(checksums, file_names[file], lk_json_hash(checksum)) == 0);
   }
-  return first == LK_OK ? LK_OK : lk_fail(first, "%s", message);
+  return LK_OK;
 }
 
 static lk_status commit(const char *run, int64_t step, json_t *state) {
   lk_path draft = draft_of(run);
-  lk_path folder = folder_of(run, step);
+  lk_path folder = lk_checkpoint_folder(run, step);
   LK_ALLOCATED(json_object_set_new(state, "step", json_integer(step)) == 0);
   LK_TRY(lk_json_write_sealed(lk_path_of("%s/state.json", draft.text).text, state));
   /* A run only gets to a step that has a checkpoint if that one was found damaged. */
@@ -51,14 +43,10 @@ static lk_status commit(const char *run, int64_t step, json_t *state) {
 
 lk_status lk_checkpoint_write(const char *run, int64_t step, const lk_tensor_source *sources,
                               json_t *state) {
-  json_t *checksums = json_object();
-  LK_ALLOCATED(json_object_set_new(state, "files", checksums) == 0);
-  if (!run) return write_files(NULL, sources, checksums);
   lk_path draft = draft_of(run);
-  lk_status status = lk_remove_tree(draft.text);
-  if (status == LK_OK) status = lk_make_folder(draft.text);
-  lk_status written = write_files(status == LK_OK ? draft.text : NULL, sources, checksums);
-  if (written != LK_OK) status = written;
+  LK_TRY(lk_remove_tree(draft.text));
+  lk_status status = lk_make_folder(draft.text);
+  if (status == LK_OK) status = write_files(draft.text, sources, state);
   if (status == LK_OK) status = commit(run, step, state);
   if (status != LK_OK) {
     char message[LK_MESSAGE_BYTES];
@@ -103,33 +91,35 @@ lk_status lk_checkpoint_list(const char *run, int64_t **steps, int *count) {
   return LK_OK;
 }
 
-lk_status lk_checkpoint_prune(const char *run, int64_t step, int64_t keep) {
+lk_status lk_checkpoint_prune(const char *run, int64_t previous, int64_t step, int64_t keep) {
   int64_t *steps = NULL;
   int count = 0;
   LK_TRY(lk_checkpoint_list(run, &steps, &count));
   lk_path draft = draft_of(run);
   lk_status status = LK_OK;
   for (int i = 0; status == LK_OK && i < count; i++) {
-    if (steps[i] > step || keep-- > 0) continue;
-    status = lk_rename_durably(folder_of(run, steps[i]).text, draft.text);
+    bool was_skipped = steps[i] > previous && steps[i] < step;
+    if (steps[i] > step || (!was_skipped && keep-- > 0)) continue;
+    status = lk_rename_durably(lk_checkpoint_folder(run, steps[i]).text, draft.text);
     if (status == LK_OK) status = lk_remove_tree(draft.text);
   }
   free(steps);
   return status;
 }
 
-lk_status lk_checkpoint_open(const char *run, int64_t step, bool verify, lk_checkpoint *out) {
+lk_status lk_checkpoint_open(const char *run, int64_t step, lk_checkpoint *out) {
   *out = (lk_checkpoint){.step = step};
-  lk_path folder = folder_of(run, step);
+  lk_path folder = lk_checkpoint_folder(run, step);
   LK_TRY(lk_json_read_sealed(lk_path_of("%s/state.json", folder.text).text, &out->state));
   LK_REQUIRE(json_integer_value(json_object_get(out->state, "step")) == step,
              "%s holds another step", folder.text);
   for (int i = 0; i < LK_CHECKPOINT_FILES; i++) {
     lk_safetensors *file = &out->files[i];
-    LK_TRY(lk_safetensors_open(lk_path_of("%s/%s", folder.text, file_names[i]).text, file));
+    file->path = lk_path_of("%s/%s", folder.text, file_names[i]);
+    LK_TRY(lk_map_file(file->path.text, &file->file));
     const json_t *checksum = json_object_get(json_object_get(out->state, "files"), file_names[i]);
-    LK_REQUIRE(!verify || lk_json_is_hash(checksum, XXH3_64bits(file->file.data, file->file.bytes)),
-               "%s is damaged: its checksum is wrong", file->path.text);
+    LK_TRY(lk_require_checksum(checksum, file->file, file->path.text));
+    LK_TRY(lk_safetensors_parse(file));
   }
   return LK_OK;
 }
@@ -141,21 +131,34 @@ void lk_checkpoint_close(lk_checkpoint *checkpoint) {
     lk_safetensors_close(&checkpoint->files[i]);
 }
 
-lk_status lk_checkpoint_find_newest(const char *run, int64_t *step) {
-  int64_t *steps = NULL;
-  int count = 0;
-  *step = 0;
-  LK_TRY(lk_checkpoint_list(run, &steps, &count));
-  lk_status status = LK_OK;
+/* A job that is running may remove one meanwhile, but only once it has written a newer. */
+static lk_status open_first_whole(const char *run, const int64_t *steps, int count,
+                                  lk_checkpoint *out, bool *is_outdated) {
   for (int i = 0; i < count; i++) {
-    lk_checkpoint checkpoint;
-    status = lk_checkpoint_open(run, steps[i], true, &checkpoint);
-    lk_checkpoint_close(&checkpoint);
-    if (status == LK_OK) *step = steps[i];
-    if (status != LK_INVALID) break;
-    if (i + 1 < count)
-      lk_notice("skipping %s: %s", folder_of(run, steps[i]).text, lk_error_message());
+    lk_status status = lk_checkpoint_open(run, steps[i], out);
+    if (status == LK_OK) return LK_OK;
+    lk_checkpoint_close(out);
+    lk_path folder = lk_checkpoint_folder(run, steps[i]);
+    *is_outdated = lstat(folder.text, &(struct stat){0}) != 0 && errno == ENOENT;
+    if (status != LK_INVALID || *is_outdated) return status;
+    if (i + 1 == count) return lk_context(status, "%s has no whole checkpoint", run);
+    lk_notice("skipping %s: %s", folder.text, lk_error_message());
   }
-  free(steps);
-  return status == LK_INVALID ? lk_context(status, "%s has no whole checkpoint", run) : status;
+  return LK_OK;
+}
+
+lk_status lk_checkpoint_open_newest(const char *run, lk_checkpoint *out) {
+  enum { TRIES = 5 };
+  lk_status status = LK_OK;
+  bool is_outdated = true;
+  for (int try = 0; is_outdated && try < TRIES; try++) {
+    int64_t *steps = NULL;
+    int count = 0;
+    *out = (lk_checkpoint){0};
+    is_outdated = false;
+    LK_TRY(lk_checkpoint_list(run, &steps, &count));
+    status = open_first_whole(run, steps, count, out, &is_outdated);
+    free(steps);
+  }
+  return status;
 }

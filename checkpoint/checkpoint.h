@@ -11,13 +11,16 @@ typedef enum lk_checkpoint_file {
   LK_CHECKPOINT_FILES
 } lk_checkpoint_file;
 
+lk_path lk_checkpoint_folder(const char *run, int64_t step);
+
 /* `sources` has one entry per file. `state` gains the step and the files' checksums, and becomes
- * state.json. With a NULL run, this only follows the writer's reads: see lk_safetensors_write(). */
+ * state.json. */
 lk_status lk_checkpoint_write(const char *run, int64_t step, const lk_tensor_source *sources,
                               json_t *state);
 
-/* Of the checkpoints up to `step`, removes all but the newest `keep`. */
-lk_status lk_checkpoint_prune(const char *run, int64_t step, int64_t keep);
+/* Of the checkpoints up to `step`, removes all but the newest `keep`. `previous` is the whole one
+ * before `step`: any between the two was skipped as damaged, and is removed too. */
+lk_status lk_checkpoint_prune(const char *run, int64_t previous, int64_t step, int64_t keep);
 
 /* The steps that have a checkpoint, whole or not, newest first. Free `*steps` with free(). */
 lk_status lk_checkpoint_list(const char *run, int64_t **steps, int *count);
@@ -28,12 +31,12 @@ typedef struct lk_checkpoint {
   lk_safetensors files[LK_CHECKPOINT_FILES];
 } lk_checkpoint;
 
-/* Close it even if opening fails. `verify` reads every byte against its checksum. */
-lk_status lk_checkpoint_open(const char *run, int64_t step, bool verify, lk_checkpoint *out);
+/* Reads every byte against its checksum. Close it even if opening fails. */
+lk_status lk_checkpoint_open(const char *run, int64_t step, lk_checkpoint *out);
 void lk_checkpoint_close(lk_checkpoint *checkpoint);
 
-/* The step of the newest whole checkpoint, with a notice for each newer one; 0 if there is no
+/* Opens the newest whole checkpoint, with a notice for each newer one. Its step is 0 if there is no
  * checkpoint at all. If there are only damaged ones, that is an error. */
-lk_status lk_checkpoint_find_newest(const char *run, int64_t *step);
+lk_status lk_checkpoint_open_newest(const char *run, lk_checkpoint *out);
 
 #endif

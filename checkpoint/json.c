@@ -1,5 +1,7 @@
 #include "checkpoint/json.h"
 
+#include "runtime/pulse.h"
+
 #include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
@@ -23,6 +25,17 @@ bool lk_json_is_hash(const json_t *value, uint64_t hash) {
   char text[17];
   snprintf(text, sizeof text, "%016" PRIx64, hash);
   return json_is_string(value) && strcmp(json_string_value(value), text) == 0;
+}
+
+uint64_t lk_checksum(lk_mapping file) {
+  LK_DOING(LK_FILING, "a read from the disk");
+  return XXH3_64bits(file.data, file.bytes);
+}
+
+lk_status lk_require_checksum(const json_t *stored, lk_mapping file, const char *path) {
+  LK_REQUIRE(lk_json_is_hash(stored, lk_checksum(file)), "%s is damaged: its checksum is wrong",
+             path);
+  return LK_OK;
 }
 
 /* The checksum is the object's last member, so it covers all the bytes before this tail. */

@@ -20,4 +20,8 @@ lk_status lk_json_parse_sealed(const lk_mapping *file, const char *path, json_t 
 json_t *lk_json_hash(uint64_t hash);
 bool lk_json_is_hash(const json_t *value, uint64_t hash);
 
+/* The XXH3 of a file, and the refusal of one that has another than is stored. */
+uint64_t lk_checksum(lk_mapping file);
+lk_status lk_require_checksum(const json_t *stored, lk_mapping file, const char *path);
+
 #endif

@@ -7,7 +7,7 @@
 #include <xxhash.h>
 
 /* The header's limit is the format's own. */
-enum { MAX_HEADER_BYTES = 100000000, PIECE_FLOATS = 1 << 18 };
+enum { MAX_HEADER_BYTES = 100000000 };
 
 lk_status lk_safetensors_parse(lk_safetensors *self) {
   const char *path = self->path.text;
@@ -107,7 +107,6 @@ typedef struct output {
 } output;
 
 static void put(output *to, const void *data, size_t bytes) {
-  if (!to) return;
   lk_writer_write(&to->writer, data, bytes);
   XXH3_64bits_update(to->hash, data, bytes);
 }
@@ -129,8 +128,8 @@ static void put_header(output *to, const lk_tensor_source *source) {
 static lk_status put_tensors(output *to, const lk_tensor_source *source, float *piece) {
   for (int i = 0; i < source->count; i++) {
     size_t count = lk_elements(&source->tensors[i].shape);
-    for (size_t begin = 0; begin < count; begin += PIECE_FLOATS) {
-      lk_range range = {begin, LK_MIN(count, begin + PIECE_FLOATS)};
+    for (size_t begin = 0; begin < count && to->writer.status == LK_OK; begin += LK_PIECE_FLOATS) {
+      lk_range range = lk_piece_at(begin, count);
       LK_TRY(source->read(source->context, i, range, piece));
       put(to, piece, lk_range_size(range) * sizeof *piece);
     }
@@ -140,14 +139,13 @@ static lk_status put_tensors(output *to, const lk_tensor_source *source, float *
 
 lk_status lk_safetensors_write(const char *path, const lk_tensor_source *source,
                                uint64_t *checksum) {
-  float *piece = lk_calloc(PIECE_FLOATS, sizeof *piece);
+  float *piece = lk_calloc(LK_PIECE_FLOATS, sizeof *piece);
   output to = {.hash = XXH3_createState()};
   lk_status status = piece && to.hash ? LK_OK : lk_fail(LK_NO_MEMORY, "out of memory");
-  if (status == LK_OK && !path) status = put_tensors(NULL, source, piece);
-  if (status == LK_OK && path) {
+  if (status == LK_OK) {
     XXH3_64bits_reset(to.hash);
     lk_writer_open(&to.writer, path);
-    put_header(&to, source);
+    if (to.writer.status == LK_OK) put_header(&to, source);
     status = lk_writer_close(&to.writer, put_tensors(&to, source, piece));
     *checksum = XXH3_64bits_digest(to.hash);
   }

@@ -24,7 +24,7 @@ lk_status lk_safetensors_parse(lk_safetensors *self);
 lk_status lk_safetensors_find(const lk_safetensors *file, const char *name, const lk_shape *shape,
                               lk_tensor *out);
 
-/* The fp32 tensors of a file to be written. They are read piece by piece, in order. */
+/* The fp32 tensors of a file to be written. They are read in order, as lk_piece_at() cuts them. */
 typedef struct lk_tensor_source {
   int count;
   struct lk_named_shape {
@@ -35,8 +35,7 @@ typedef struct lk_tensor_source {
   void *context;
 } lk_tensor_source;
 
-/* Makes every call to `read` even if writing fails, and with a NULL path does nothing else: so all
- * processes can follow one that writes. `*checksum` gets the file's XXH3. */
+/* `*checksum` gets the file's XXH3. */
 lk_status lk_safetensors_write(const char *path, const lk_tensor_source *source,
                                uint64_t *checksum);
 

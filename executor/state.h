@@ -12,8 +12,9 @@ typedef struct lk_state {
   lk_team *team;
   const lk_state_layout *layouts; /* Per replica of this process. */
   int replicas;
-  char **blocks; /* Likewise. */
-  float *piece;  /* Host memory that values pass through. */
+  char **blocks;    /* Likewise. */
+  float *pieces;    /* Host memory that values pass through: a piece per replica. */
+  int *shard_ranks; /* On rank 0: who has each run of `replicas` shards. */
 } lk_state;
 
 /* The size of a group's block. */
@@ -27,6 +28,16 @@ void lk_state_release(lk_state *state);
 /* Sets the addresses of one of this process's replicas, for all regions from LK_UNTRAINED on. */
 void lk_state_regions(const lk_state *state, int replica, char **regions);
 
+/* These take a replica of this process too. */
+lk_device *lk_state_device(const lk_state *state, int replica);
+char *lk_state_address(const lk_state *state, int replica, lk_location where);
+
+/* The shard of this process's replica 0. Those of its other replicas follow. */
+int lk_state_first_shard(const lk_state *state);
+
+/* Returns when the bytes have arrived. */
+lk_status lk_copy_now(lk_device *device, void *to, const void *from, size_t bytes);
+
 /* The calls below take LK_MASTER for a weight's values, or a moment's region for a trained one's.
  * No step may be running anywhere in the group. */
 
@@ -34,12 +45,8 @@ void lk_state_regions(const lk_state *state, int replica, char **regions);
 lk_status lk_state_write(const lk_state *state, int weight, lk_region region,
                          const lk_tensor *values);
 
-/* Collective. Rank 0 gets the elements in `range`; elsewhere `out` is not used. */
-lk_status lk_state_read(const lk_state *state, int weight, lk_region region, lk_range range,
-                        float *out);
-
-/* Looks at the shards of the trained weights that this process's replicas own, and at the running
- * statistics. Other buffers may hold infinities on purpose, as masks do. */
-lk_status lk_state_is_finite(const lk_state *state, const lk_graph *model, bool *out);
+/* The same for the elements from `first` on, as many as `values` has. */
+lk_status lk_state_write_part(const lk_state *state, int weight, lk_region region, size_t first,
+                              const lk_tensor *values);
 
 #endif

@@ -1,5 +1,6 @@
 /* The `lockstep` command: a client of the public API alone. */
 #include "launch/ending.h"
+#include "launch/signals.h"
 #include "launch/verbs.h"
 
 #include <stdio.h>
@@ -21,10 +22,14 @@ static void print_overview(void) {
   printf("\n`lockstep VERB --help` lists a verb's options.\n");
 }
 
+static const verb *verb_named(const char *name) {
+  for (const verb *each = verbs; each->name; each++)
+    if (strcmp(name, each->name) == 0) return each;
+  return NULL;
+}
+
 static lk_status read_command(command *self, int count, char **words) {
   if (count < 2) return lk_error(LK_INVALID, "a verb is missing; see `lockstep --help`");
-  for (const verb *each = verbs; each->name; each++)
-    if (strcmp(words[1], each->name) == 0) self->verb = each;
   if (self->verb) return parse_command(self, count - 1, words + 1);
 
   bool wants_version = strcmp(words[1], "--version") == 0;
@@ -42,7 +47,9 @@ static lk_status read_command(command *self, int count, char **words) {
 }
 
 int main(int count, char **words) {
-  command self = {0};
+  command self = {.verb = count > 1 ? verb_named(words[1]) : NULL};
+  /* Before the start-up, which may be long: the verbs that train save at their first step then. */
+  if (self.verb && self.verb->options & OPTION_EVAL_DATA) catch_signals();
   lk_set_notice_handler(print_notice, &self);
   lk_set_fatal_handler(end_at_once, NULL);
   lk_status status = lk_world_create_within(timeout_among(count, words), &self.world);

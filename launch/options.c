@@ -20,6 +20,8 @@ static const struct poptOption own_options[] = {
     {"dot", '\0', POPT_ARG_STRING, NULL, OPTION_DOT,
      "draw the graph before and after the passes, for Graphviz", "FILE"},
     {"quiet", '\0', POPT_ARG_NONE, NULL, OPTION_QUIET, "print only warnings and errors", NULL},
+    {"verify", '\0', POPT_ARG_NONE, NULL, OPTION_VERIFY,
+     "only check every byte of a run against its checksums", NULL},
 };
 enum { OWN_OPTIONS = sizeof own_options / sizeof own_options[0] };
 
@@ -45,6 +47,7 @@ static lk_status take_option(command *self, int option, const char *argument) {
   self->whole |= option == OPTION_WHOLE;
   self->json |= option == OPTION_JSON;
   self->quiet |= option == OPTION_QUIET;
+  self->verify |= option == OPTION_VERIFY;
   self->wants_help |= option == HELP;
   if (option == OPTION_DATA) return add_data(&self->data, argument);
   if (option == OPTION_EVAL_DATA) return add_data(&self->eval_data, argument);

@@ -11,8 +11,9 @@ enum {
   OPTION_OUT = 1 << 2,
   OPTION_JSON = 1 << 3,
   OPTION_QUIET = 1 << 4,
-  OPTION_DOT = 1 << 7,
+  OPTION_VERIFY = 1 << 5,
   OPTION_WHOLE = 1 << 6,
+  OPTION_DOT = 1 << 7,
 };
 
 typedef struct command command;
@@ -31,7 +32,7 @@ struct command {
   char *dot;          /* Where to draw. */
   lk_data *data, *eval_data;
   lk_settings *settings;
-  bool json, whole, quiet, wants_help;
+  bool json, whole, quiet, verify, wants_help;
 };
 
 /* Parses what follows the verb, opens the data, and prints the help if that is asked for. Free the

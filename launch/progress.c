@@ -26,7 +26,7 @@ void print_evaluation(const lk_evaluation *evaluation) {
   printf("\n");
 }
 
-void print_progress(progress_printer *printer, const lk_progress *progress) {
+static void count_step(progress_printer *printer, const lk_progress *progress) {
   bool is_first = printer->total_seconds == 0;
   printer->steps++;
   printer->samples += progress->samples;
@@ -38,10 +38,17 @@ void print_progress(progress_printer *printer, const lk_progress *progress) {
     print_line(printer, progress);
     *printer = (progress_printer){.total_seconds = printer->total_seconds};
   }
+}
+
+void print_progress(progress_printer *printer, const lk_progress *progress) {
+  if (progress->samples) count_step(printer, progress);
   if (progress->evaluated) {
     printf("evaluation at step %" PRId64 ": ", progress->step);
     print_evaluation(&progress->evaluation);
   }
-  if (progress->saved) printf("saved step %" PRId64 "\n", progress->step);
+  if (progress->saved) printf("saved step %" PRId64 "\n", progress->saved_step);
+  if (progress->save_ms > 0 && progress->saved_step < progress->step)
+    printf("saving step %" PRId64 " in the background, after a pause of %.1f ms\n", progress->step,
+           progress->save_ms);
   fflush(stdout);
 }

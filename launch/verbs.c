@@ -1,11 +1,10 @@
 #include "launch/verbs.h"
 
 #include "launch/progress.h"
+#include "launch/signals.h"
 
 #include <inttypes.h>
 #include <jansson.h>
-#include <signal.h>
-#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -15,25 +14,10 @@ static bool is_first(const command *self) {
 }
 
 static lk_status load_graph(command *self, lk_graph **out) {
-  return lk_world_agree(self->world, lk_graph_load(self->target, out));
+  return lk_graph_load_on_all(self->world, self->target, out);
 }
 
 /* ---- train and resume ---- */
-
-static atomic_bool was_signalled;
-
-static void note_signal(int number) {
-  atomic_store(&was_signalled, true);
-}
-
-/* A second interrupt or termination takes its usual course. */
-static void catch_signals(void) {
-  struct sigaction action = {.sa_handler = note_signal, .sa_flags = SA_RESTART};
-  sigaction(SIGUSR1, &action, NULL);
-  action.sa_flags = (int)(SA_RESTART | SA_RESETHAND);
-  sigaction(SIGINT, &action, NULL);
-  sigaction(SIGTERM, &action, NULL);
-}
 
 static void announce(const lk_trainer *trainer) {
   const lk_progress *progress = lk_trainer_progress(trainer);
@@ -51,11 +35,9 @@ static void announce(const lk_trainer *trainer) {
 
 static lk_status take_steps(const command *self, lk_trainer *trainer) {
   bool talks = is_first(self) && !self->quiet;
-  catch_signals();
   if (talks) announce(trainer);
   progress_printer printer = {0};
   while (!lk_trainer_progress(trainer)->finished) {
-    if (atomic_load(&was_signalled)) lk_trainer_request_stop(trainer);
     lk_status status = lk_trainer_step(trainer);
     if (status != LK_OK) return status;
     if (talks) print_progress(&printer, lk_trainer_progress(trainer));
@@ -69,7 +51,9 @@ static lk_status run_job(command *self, lk_graph *graph, const char *folder) {
   lk_trainer *trainer = NULL;
   lk_status status = lk_trainer_create(self->world, &job, &trainer);
   lk_graph_destroy(graph);
+  pass_signals_to(trainer);
   if (status == LK_OK) status = take_steps(self, trainer);
+  pass_signals_to(NULL);
   lk_trainer_destroy(trainer);
   return status;
 }
@@ -131,7 +115,28 @@ static lk_status export(command *self) {
   return lk_world_agree(self->world, status);
 }
 
+static void print_verdict(const char *path, const char *fault, void *context) {
+  printf("%-8s %s\n", fault ? "damaged" : "whole", path);
+}
+
+static void add_verdict(const char *path, const char *fault, void *parts) {
+  json_array_append_new(
+      parts, json_pack("{s:s, s:b, s:s*}", "path", path, "whole", !fault, "fault", fault));
+}
+
+static lk_status verify(const command *self) {
+  if (!self->json) return lk_verify_run(self->target, print_verdict, NULL);
+  json_t *parts = json_array();
+  lk_status status = lk_verify_run(self->target, add_verdict, parts);
+  json_t *report = json_pack("{s:b, s:o}", "whole", status == LK_OK, "parts", parts);
+  json_dumpf(report, stdout, JSON_INDENT(2));
+  json_decref(report);
+  printf("\n");
+  return status;
+}
+
 static lk_status inspect(command *self) {
+  if (self->verify) return lk_world_agree(self->world, is_first(self) ? verify(self) : LK_OK);
   char *text = NULL;
   lk_status status = is_first(self) ? lk_inspect(self->target, self->data, self->settings,
                                                  self->json, self->dot, &text)
@@ -157,8 +162,8 @@ const verb verbs[] = {
      OPTION_WHOLE | OPTION_DATA | OPTION_OUT, OPTION_DATA | OPTION_OUT, predict},
     {"export", "RUN -o FILE.onnx|FILE.safetensors",
      "Write the trained model for inference, or its weights", 0, OPTION_OUT, OPTION_OUT, export},
-    {"inspect", "MODEL.onnx|RUN [--json] [--dot FILE] [train's options]",
+    {"inspect", "MODEL.onnx|RUN [--json] [--dot FILE] [--verify] [train's options]",
      "Describe a model or run, and the step that would train it", LK_IN_TRAIN,
-     OPTION_DATA | OPTION_JSON | OPTION_DOT, 0, inspect},
+     OPTION_DATA | OPTION_JSON | OPTION_DOT | OPTION_VERIFY, 0, inspect},
     {0},
 };

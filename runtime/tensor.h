@@ -85,4 +85,11 @@ static inline size_t lk_size(const lk_tensor *tensor) {
   return lk_elements(&tensor->type.shape);
 }
 
+/* Large tensors move in pieces of bounded size. */
+enum { LK_PIECE_FLOATS = 1 << 18 };
+
+static inline lk_range lk_piece_at(size_t begin, size_t count) {
+  return (lk_range){begin, LK_MIN(count, begin + LK_PIECE_FLOATS)};
+}
+
 #endif

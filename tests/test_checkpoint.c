@@ -209,9 +209,10 @@ static const char *file_of(int step, const char *name) {
 }
 
 static int64_t newest(void) {
-  int64_t step = -1;
-  expect_ok(lk_checkpoint_find_newest(test_path("run"), &step));
-  return step;
+  lk_checkpoint checkpoint;
+  expect_ok(lk_checkpoint_open_newest(test_path("run"), &checkpoint));
+  lk_checkpoint_close(&checkpoint);
+  return checkpoint.step;
 }
 
 static void expect_steps(const char *want) {
@@ -239,7 +240,7 @@ static void newest_checkpoint_is_found_by_number(void **state) {
 
   lk_checkpoint checkpoint;
   lk_tensor b;
-  expect_ok(lk_checkpoint_open(test_path("run"), 7, true, &checkpoint));
+  expect_ok(lk_checkpoint_open(test_path("run"), 7, &checkpoint));
   assert_int_equal(json_integer_value(json_object_get(checkpoint.state, "place")), 70);
   expect_ok(lk_safetensors_find(&checkpoint.files[LK_OPTIMIZER_FILE], "b", &LK_SHAPE(3), &b));
   expect_near(lk_get(&b, 2), 2.25, 0);
@@ -290,20 +291,21 @@ static void renamed_checkpoint_is_skipped_and_then_replaced(void **state) {
 }
 
 static void run_does_not_start_over_when_all_checkpoints_are_damaged(void **state) {
-  int64_t step = 0;
+  lk_checkpoint checkpoint;
   save(1);
   expect_ok(lk_remove_tree(file_of(1, "state.json")));
-  expect_refused(lk_checkpoint_find_newest(test_path("run"), &step), LK_INVALID,
+  expect_refused(lk_checkpoint_open_newest(test_path("run"), &checkpoint), LK_INVALID,
                  "no whole checkpoint");
   expect_contains(lk_error_message(), folder_of(1));
 }
 
 static void checkpoint_of_a_newer_format_is_not_skipped(void **state) {
-  int64_t step = 0;
+  lk_checkpoint checkpoint;
   save(1);
   save(2);
   write_newer_format(file_of(2, "state.json"));
-  expect_refused(lk_checkpoint_find_newest(test_path("run"), &step), LK_UNSUPPORTED, folder_of(2));
+  expect_refused(lk_checkpoint_open_newest(test_path("run"), &checkpoint), LK_UNSUPPORTED,
+                 folder_of(2));
 }
 
 static void failed_read_leaves_no_checkpoint(void **state) {
@@ -330,20 +332,8 @@ static void failed_write_leaves_no_checkpoint(void **state) {
     lk_status status = save_from(test_path("run"), 2, &values);
     assert_int_equal(setrlimit(RLIMIT_FSIZE, &usual), 0);
     expect_refused(status, LK_IO, (limit < tensor_bytes ? "model.safetensors" : "state.json"));
-    assert_int_equal(values.reads, 4);
     expect_steps("1");
   }
-}
-
-/* Reads are collective, so the writer makes them all, like its followers, whatever happens. */
-static void followers_and_a_failed_writer_make_the_same_reads(void **state) {
-  ramp follower = {0};
-  ramp writer = {0};
-  expect_ok(save_from(NULL, 1, &follower));
-  overwrite(test_path("run"), "a file", 6);
-  expect_refused(save_from(test_path("run"), 1, &writer), LK_IO, test_path("run"));
-  assert_int_equal(follower.reads, 4);
-  assert_int_equal(writer.reads, 4);
 }
 
 static void folder_that_cannot_be_made_is_refused_by_cause(void **state) {
@@ -366,13 +356,16 @@ static void leftover_partial_folder_is_ignored_and_removed(void **state) {
 static void retention_keeps_the_newest_up_to_the_step(void **state) {
   for (int step = 1; step <= 5; step++)
     save(step);
-  expect_ok(lk_checkpoint_prune(test_path("run"), 5, 5));
+  expect_ok(lk_checkpoint_prune(test_path("run"), 4, 5, 5));
   expect_steps("5 4 3 2 1");
   /* Step 5 stands for a damaged checkpoint that the run fell back from: it takes no place. */
-  expect_ok(lk_checkpoint_prune(test_path("run"), 4, 2));
+  expect_ok(lk_checkpoint_prune(test_path("run"), 3, 4, 2));
   expect_steps("5 4 3");
-  expect_ok(lk_checkpoint_prune(test_path("run"), 5, 1));
-  expect_steps("5");
+  save(6);
+  expect_ok(lk_checkpoint_prune(test_path("run"), 4, 6, 2));
+  expect_steps("6 4");
+  expect_ok(lk_checkpoint_prune(test_path("run"), 4, 6, 1));
+  expect_steps("6");
 }
 
 /* ---- The stored run. fixtures/README.md describes it. ---- */
@@ -476,7 +469,6 @@ int main(void) {
       TEST(checkpoint_of_a_newer_format_is_not_skipped),
       TEST(failed_read_leaves_no_checkpoint),
       TEST(failed_write_leaves_no_checkpoint),
-      TEST(followers_and_a_failed_writer_make_the_same_reads),
       TEST(folder_that_cannot_be_made_is_refused_by_cause),
       TEST(leftover_partial_folder_is_ignored_and_removed),
       TEST(retention_keeps_the_newest_up_to_the_step),

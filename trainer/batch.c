@@ -220,11 +220,14 @@ lk_status lk_engine_run(lk_engine *engine, lk_batch_job *job) {
   return status;
 }
 
-lk_status lk_engine_score(lk_engine *engine, const lk_task *task, lk_evaluation *out) {
+lk_status lk_engine_score(lk_engine *engine, const lk_task *task, const atomic_bool *wants_stop,
+                          lk_evaluation *out) {
   double totals[LK_TOTAL_COUNT] = {0};
   for (int64_t index = 0; index < lk_steps_per_epoch(&task->sampler); index++) {
     lk_batch_job job = {.task = task, .index = index};
+    job.totals[LK_STOP_VOTES] = wants_stop && atomic_load(wants_stop);
     LK_TRY(lk_engine_run(engine, &job));
+    if (job.totals[LK_STOP_VOTES] > 0) return lk_fail(LK_STOPPED, "stopped on request");
     for (int i = 0; i < LK_TOTAL_COUNT; i++)
       totals[i] += job.totals[i];
   }

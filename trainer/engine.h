@@ -10,6 +10,7 @@
 #include "trainer/task.h"
 
 #include <lockstep/train.h>
+#include <stdatomic.h>
 
 /* A full and a short batch, each in at most four kinds of part, and two plans for scoring. */
 enum { LK_MAX_PLANS = 10 };
@@ -66,6 +67,7 @@ enum {
   LK_OVERFLOWS,
   LK_STOP_VOTES,
   LK_SAVE_VOTES,
+  LK_SAVED_VOTES,
   LK_TOTAL_COUNT
 };
 
@@ -83,8 +85,10 @@ typedef struct lk_batch_job {
 
 lk_status lk_engine_run(lk_engine *engine, lk_batch_job *job);
 
-/* Runs a scoring task over all its samples. */
-lk_status lk_engine_score(lk_engine *engine, const lk_task *task, lk_evaluation *out);
+/* Runs a scoring task over all its samples. If any process sets `wants_stop`, which may be NULL,
+ * all return LK_STOPPED. */
+lk_status lk_engine_score(lk_engine *engine, const lk_task *task, const atomic_bool *wants_stop,
+                          lk_evaluation *out);
 
 /* For engine.c: compiles what one replica needs for batch `index`. */
 lk_status lk_prepare_batch(lk_engine *engine, int replica, const lk_task *task, int64_t index);

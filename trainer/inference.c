@@ -49,7 +49,7 @@ lk_status lk_evaluate(lk_world *world, const lk_graph *graph, const lk_data *dat
   lk_task task;
   lk_status status = open_engine(&engine, &task, LK_SCORING, world,
                                  &(lk_job){.graph = graph, .data = data, .settings = settings});
-  if (status == LK_OK) status = lk_engine_score(&engine, &task, out);
+  if (status == LK_OK) status = lk_engine_score(&engine, &task, NULL, out);
   lk_engine_close(&engine);
   return status;
 }

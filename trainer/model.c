@@ -1,6 +1,7 @@
 #include "trainer/model.h"
 
 #include "checkpoint/checkpoint.h"
+#include "collectives/root.h"
 #include "onnx/onnx.h"
 #include "onnx/quantize.h"
 #include "trainer/run_folder.h"
@@ -57,12 +58,10 @@ static lk_status copy_weights(const lk_safetensors *file, lk_graph *graph) {
 }
 
 static lk_status load_run(const char *folder, const json_t *description, lk_graph **out) {
-  int64_t step = 0;
-  LK_TRY(lk_checkpoint_find_newest(folder, &step));
-  LK_REQUIRE(step > 0, "%s has no checkpoint yet", folder);
-  LK_TRY(lk_run_load_model(folder, description, out));
   lk_checkpoint checkpoint;
-  lk_status status = lk_checkpoint_open(folder, step, false, &checkpoint);
+  LK_TRY(lk_checkpoint_open_newest(folder, &checkpoint));
+  LK_REQUIRE(checkpoint.step > 0, "%s has no checkpoint yet", folder);
+  lk_status status = lk_run_load_model(folder, description, out);
   if (status == LK_OK) status = copy_weights(&checkpoint.files[LK_MODEL_FILE], *out);
   lk_checkpoint_close(&checkpoint);
   LK_TRY(status);
@@ -80,6 +79,33 @@ lk_status lk_graph_load(const char *path, lk_graph **out) {
   lk_status status = lk_run_read(path, &description);
   if (status == LK_OK) status = load_run(path, description, out);
   json_decref(description);
+  if (status != LK_OK) {
+    lk_graph_destroy(*out);
+    *out = NULL;
+  }
+  return status;
+}
+
+static lk_status spread_run(lk_world *world, const char *folder, lk_graph **graph) {
+  LK_TRY(lk_world_agree(world, world->rank == 0 ? lk_graph_load(folder, graph) : LK_OK));
+  LK_TRY(lk_run_spread_model(world, folder, graph));
+  lk_graph *own = *graph;
+  for (int i = 0; i < own->weight_count; i++)
+    LK_TRY(lk_world_broadcast(world, own->weights[i].data,
+                              lk_elements(&own->weights[i].shape) * sizeof(float)));
+  lk_mapping settings = {(const unsigned char *)own->run_settings,
+                         own->run_settings ? strlen(own->run_settings) + 1 : 0};
+  LK_TRY(lk_spread_from_root(world, &settings, own->arena));
+  own->run_settings = (const char *)settings.data;
+  return LK_OK;
+}
+
+lk_status lk_graph_load_on_all(lk_world *world, const char *path, lk_graph **out) {
+  *out = NULL;
+  bool is_run = world->rank == 0 && lk_is_folder(path);
+  LK_TRY(lk_world_broadcast(world, &is_run, sizeof is_run));
+  lk_status status =
+      is_run ? spread_run(world, path, out) : lk_world_agree(world, lk_graph_load(path, out));
   if (status != LK_OK) {
     lk_graph_destroy(*out);
     *out = NULL;

@@ -1,58 +1,116 @@
 #include "trainer/run_folder.h"
 
+#include "collectives/root.h"
 #include "onnx/onnx.h"
+#include "runtime/pulse.h"
 
 #include <errno.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/file.h>
 #include <unistd.h>
-#include <xxhash.h>
 
-#define DESCRIPTION_FILE "run.json"
-#define MODEL_FILE "initial.onnx"
 #define METRICS_FILE "metrics.jsonl"
+
+/* The second holds the weights of a model that is too large for one file. */
+static const struct {
+  const char *name, *checksum_key;
+} model_files[] = {{LK_RUN_MODEL, "model_checksum"}, {LK_RUN_MODEL ".data", "model_data_checksum"}};
+enum { MODEL_FILES = LK_COUNT(model_files) };
 
 static lk_path file_in(const char *folder, const char *name) {
   return lk_path_of("%s/%s", folder, name);
 }
 
 bool lk_run_exists(const char *folder) {
-  return lk_exists(file_in(folder, DESCRIPTION_FILE).text);
+  return lk_exists(file_in(folder, LK_RUN_DESCRIPTION).text);
 }
 
 lk_status lk_run_read(const char *folder, json_t **out) {
   *out = NULL;
-  LK_REQUIRE(lk_run_exists(folder), "%s is not a run: it has no " DESCRIPTION_FILE, folder);
-  return lk_json_read_sealed(file_in(folder, DESCRIPTION_FILE).text, out);
+  LK_REQUIRE(lk_run_exists(folder), "%s is not a run: it has no " LK_RUN_DESCRIPTION, folder);
+  return lk_json_read_sealed(file_in(folder, LK_RUN_DESCRIPTION).text, out);
 }
 
-static lk_status hash_file(const char *path, uint64_t *out) {
-  lk_mapping file;
-  LK_TRY(lk_map_file(path, &file));
-  *out = XXH3_64bits(file.data, file.bytes);
-  lk_unmap(&file);
+/* Unmap them even if this fails. */
+static lk_status map_model(const char *folder, lk_mapping *files) {
+  LK_REQUIRE(lk_exists(file_in(folder, LK_RUN_MODEL).text),
+             "%s has no " LK_RUN_MODEL ": repeat its `lockstep train` command with --resume",
+             folder);
+  for (int i = 0; i < MODEL_FILES; i++) {
+    lk_path path = file_in(folder, model_files[i].name);
+    if (lk_exists(path.text)) LK_TRY(lk_map_file(path.text, &files[i]));
+  }
   return LK_OK;
 }
 
-lk_status lk_run_load_model(const char *folder, const json_t *description, lk_graph **out) {
-  lk_path path = file_in(folder, MODEL_FILE);
-  LK_REQUIRE(lk_exists(path.text),
-             "%s has no " MODEL_FILE ": repeat its `lockstep train` command with --resume", folder);
-  /* A run that was killed while it stored the model has no checksum yet. */
-  const json_t *checksum = json_object_get(description, "model_checksum");
-  uint64_t hash = 0;
-  LK_TRY(hash_file(path.text, &hash));
-  LK_REQUIRE(!checksum || lk_json_is_hash(checksum, hash), "%s is damaged: its checksum is wrong",
-             path.text);
-  LK_TRY(lk_onnx_load(path.text, out));
+static void unmap_model(lk_mapping *files) {
+  for (int i = 0; i < MODEL_FILES; i++)
+    lk_unmap(&files[i]);
+}
+
+/* A run that was killed while it stored the model has no checksums yet. */
+static lk_status check_model(const char *folder, const json_t *description,
+                             const lk_mapping *files) {
+  for (int i = 0; i < MODEL_FILES; i++) {
+    const json_t *checksum = json_object_get(description, model_files[i].checksum_key);
+    if (checksum)
+      LK_TRY(lk_require_checksum(checksum, files[i], file_in(folder, model_files[i].name).text));
+  }
+  return LK_OK;
+}
+
+static lk_status parse_model(const char *folder, const lk_mapping *files, lk_graph **out) {
+  LK_TRY(lk_onnx_parse(file_in(folder, LK_RUN_MODEL).text, files[0], &files[1], out));
   /* These were dealt with when the run started. */
   (*out)->objection = NULL;
   (*out)->remarks = NULL;
   return LK_OK;
 }
 
+lk_status lk_run_load_model(const char *folder, const json_t *description, lk_graph **out) {
+  lk_mapping files[MODEL_FILES] = {0};
+  lk_status status = map_model(folder, files);
+  if (status == LK_OK) status = check_model(folder, description, files);
+  if (status == LK_OK) status = parse_model(folder, files, out);
+  unmap_model(files);
+  return status;
+}
+
+lk_status lk_run_spread_model(lk_world *world, const char *folder, lk_graph **graph) {
+  if (world->size == 1) return LK_OK;
+  lk_mapping files[MODEL_FILES] = {0};
+  lk_arena arena = {0};
+  lk_status status = lk_world_agree(world, world->rank == 0 ? map_model(folder, files) : LK_OK);
+  for (int i = 0; status == LK_OK && i < MODEL_FILES; i++)
+    status = lk_spread_from_root(world, &files[i], &arena);
+  if (status == LK_OK)
+    status = lk_world_agree(world, world->rank == 0 ? LK_OK : parse_model(folder, files, graph));
+  if (world->rank == 0) unmap_model(files);
+  lk_arena_free(&arena);
+  return status;
+}
+
+lk_status lk_spread_json(lk_world *world, json_t **value) {
+  if (world->size == 1) return LK_OK;
+  bool is_root = world->rank == 0;
+  char *dump = is_root ? json_dumps(*value, JSON_COMPACT) : NULL;
+  lk_mapping text = {(unsigned char *)dump, dump ? strlen(dump) : 0};
+  lk_arena arena = {0};
+  lk_status status =
+      lk_world_agree(world, dump || !is_root ? LK_OK : lk_fail(LK_NO_MEMORY, "out of memory"));
+  if (status == LK_OK) status = lk_spread_from_root(world, &text, &arena);
+  if (status == LK_OK)
+    status = lk_world_agree(
+        world, is_root ? LK_OK : lk_json_parse(text.data, text.bytes, "rank 0's message", value));
+  lk_arena_free(&arena);
+  free(dump);
+  return status;
+}
+
 lk_status lk_run_check_vacant(const char *folder) {
-  static const char *const names[] = {MODEL_FILE, METRICS_FILE, "checkpoints"};
+  static const char *const names[] = {LK_RUN_MODEL, LK_RUN_MODEL ".data", METRICS_FILE,
+                                      "checkpoints"};
   LK_REQUIRE(!lk_run_exists(folder),
              "%s holds a run already: add --resume to go on with it, or choose another --out",
              folder);
@@ -64,53 +122,108 @@ lk_status lk_run_check_vacant(const char *folder) {
   return LK_OK;
 }
 
+/* The processes of a job that was just killed take a moment to go. Sets errno if it fails. */
+static bool take_lock(FILE *lock) {
+  enum { TRIES = 300, PAUSE_MICROSECONDS = 10000 };
+  for (int try = 1; flock(fileno(lock), LOCK_EX | LOCK_NB) != 0; try++) {
+    if (errno != EWOULDBLOCK || try == TRIES) return false;
+    usleep(PAUSE_MICROSECONDS);
+    lk_pulse();
+  }
+  return true;
+}
+
+/* The lock is the system's, on the open file. What the file holds is only a help to the user. */
 lk_status lk_run_lock(lk_run *run, const char *folder) {
   run->folder = lk_path_of("%s", folder);
   if (lk_make_folder(folder) != LK_OK) return LK_INVALID;
   lk_path path = file_in(folder, "lock");
-  run->lock = fopen(path.text, "ae");
+  run->lock = fopen(path.text, "a+e");
   if (!run->lock) return lk_fail_errno(LK_INVALID, "write", path.text);
-  if (flock(fileno(run->lock), LOCK_EX | LOCK_NB) == 0) return LK_OK;
-  LK_REQUIRE(errno != EWOULDBLOCK, "another job is writing %s", folder);
-  lk_notice("%s cannot be locked on this file system: make sure that no other job writes it",
-            folder);
-  return LK_OK;
+  char words[2 * HOST_NAME_MAX] = "";
+  if (take_lock(run->lock)) {
+    gethostname(words, HOST_NAME_MAX);
+    if (ftruncate(fileno(run->lock), 0) == 0)
+      dprintf(fileno(run->lock), "process %d on %s", (int)getpid(), words);
+    return LK_OK;
+  }
+  if (errno != EWOULDBLOCK) {
+    lk_notice("%s cannot be locked on this file system: make sure that no other job writes it",
+              folder);
+    return LK_OK;
+  }
+  bool has_name = pread(fileno(run->lock), words, sizeof words - 1, 0) > 0;
+  return lk_fail(LK_INVALID, "another job is writing %s%s%s", folder, has_name ? ": " : "", words);
 }
 
-/* The length of the whole lines at the start that belong to steps up to `step`. */
-static off_t length_up_to(FILE *metrics, int64_t step) {
-  off_t length = 0;
+typedef struct metrics_so_far {
+  off_t length;   /* Up to the end of the last whole row that belongs to a step up to the given. */
+  bool evaluated; /* Whether that row is the given step's evaluation. */
+} metrics_so_far;
+
+/* A kill or a power cut may have left anything after the rows that were synced. */
+static lk_status scan_metrics(FILE *metrics, const char *path, int64_t step, metrics_so_far *out) {
+  static const char start[] = "{\"step\":";
+  *out = (metrics_so_far){0};
   char *line = NULL;
   size_t room = 0;
-  for (ssize_t bytes = 0; (bytes = getline(&line, &room, metrics)) > 0 && line[bytes - 1] == '\n';
-       length += bytes) {
-    json_t *row = json_loadb(line, (size_t)bytes, 0, NULL);
-    json_int_t own = json_integer_value(json_object_get(row, "step"));
-    json_decref(row);
-    if (own > step) break;
+  off_t end = 0;
+  for (ssize_t bytes = 0; (bytes = getline(&line, &room, metrics)) > 0;) {
+    end += bytes;
+    bool is_whole = strlen(line) == (size_t)bytes && lk_ends_with(line, "}\n");
+    if (!is_whole || strncmp(line, start, strlen(start)) != 0) continue;
+    int64_t own = strtoll(line + strlen(start), NULL, 10);
+    if (own <= step) *out = (metrics_so_far){end, own == step && strstr(line, "\"eval_loss\"")};
   }
+  lk_status status = feof(metrics) ? LK_OK : lk_fail_errno(LK_IO, "read", path);
   free(line);
-  return length;
+  return status;
+}
+
+lk_status lk_run_was_evaluated(const char *folder, int64_t step, bool *out) {
+  lk_path path = file_in(folder, METRICS_FILE);
+  metrics_so_far found = {0};
+  FILE *metrics = fopen(path.text, "re");
+  lk_status status = metrics ? scan_metrics(metrics, path.text, step, &found) : LK_OK;
+  if (metrics) fclose(metrics);
+  *out = found.evaluated;
+  return status;
+}
+
+static lk_status store_model(const char *folder, json_t *description, const lk_graph *graph) {
+  for (int i = 0; i < MODEL_FILES; i++)
+    json_object_del(description, model_files[i].checksum_key);
+  /* The description comes first: from then on this is a run, which --resume can complete. */
+  LK_TRY(lk_json_write_sealed(file_in(folder, LK_RUN_DESCRIPTION).text, description));
+  return lk_graph_save(graph, LK_FOR_TRAINING, file_in(folder, LK_RUN_MODEL).text);
+}
+
+static lk_status add_checksums(const char *folder, json_t *description) {
+  lk_mapping files[MODEL_FILES] = {0};
+  lk_status status = map_model(folder, files);
+  for (int i = 0; status == LK_OK && i < MODEL_FILES; i++) {
+    const char *key = model_files[i].checksum_key;
+    if (files[i].data && !json_object_get(description, key) &&
+        json_object_set_new(description, key, lk_json_hash(lk_checksum(files[i]))) != 0)
+      status = lk_fail(LK_NO_MEMORY, "out of memory");
+  }
+  unmap_model(files);
+  return status;
 }
 
 lk_status lk_run_begin(lk_run *run, json_t *description, const lk_graph *graph, int64_t step) {
-  lk_path description_file = file_in(run->folder.text, DESCRIPTION_FILE);
-  lk_path model = file_in(run->folder.text, MODEL_FILE);
-  if (step == 0) {
-    /* The description comes first: from then on this is a run, which --resume can complete. */
-    LK_TRY(lk_json_write_sealed(description_file.text, description));
-    LK_TRY(lk_graph_save(graph, LK_FOR_TRAINING, model.text));
-  }
-  uint64_t checksum = 0;
-  LK_TRY(hash_file(model.text, &checksum));
-  LK_ALLOCATED(json_object_set_new(description, "model_checksum", lk_json_hash(checksum)) == 0);
-  LK_TRY(lk_json_write_sealed(description_file.text, description));
+  const char *folder = run->folder.text;
+  if (graph) LK_TRY(store_model(folder, description, graph));
+  LK_TRY(add_checksums(folder, description));
+  LK_TRY(lk_json_write_sealed(file_in(folder, LK_RUN_DESCRIPTION).text, description));
 
-  lk_path path = file_in(run->folder.text, METRICS_FILE);
+  lk_path path = file_in(folder, METRICS_FILE);
+  metrics_so_far kept;
   run->metrics = fopen(path.text, "a+e");
-  if (!run->metrics || fseek(run->metrics, 0, SEEK_SET) != 0 ||
-      ftruncate(fileno(run->metrics), length_up_to(run->metrics, step)) != 0 ||
-      fseek(run->metrics, 0, SEEK_END) != 0)
+  if (!run->metrics || fseek(run->metrics, 0, SEEK_SET) != 0)
+    return lk_fail_errno(LK_IO, "write", path.text);
+  LK_TRY(scan_metrics(run->metrics, path.text, step, &kept));
+  if (ftruncate(fileno(run->metrics), kept.length) != 0 || fseek(run->metrics, 0, SEEK_END) != 0)
     return lk_fail_errno(LK_IO, "write", path.text);
   return LK_OK;
 }
@@ -143,6 +256,7 @@ lk_status lk_run_log_evaluation(lk_run *run, const lk_progress *progress) {
 }
 
 lk_status lk_run_sync(lk_run *run) {
+  LK_DOING(LK_FILING, "a write of the metrics");
   return fsync(fileno(run->metrics)) == 0
              ? LK_OK
              : lk_fail_errno(LK_IO, "sync", file_in(run->folder.text, METRICS_FILE).text);

@@ -1,9 +1,8 @@
 /* Starting or resuming a run. Everything is checked before anything is written. */
 #include "trainer/trainer.h"
 
-#include "checkpoint/checkpoint.h"
 #include "trainer/model.h"
-#include "trainer/snapshot.h"
+#include "trainer/provenance.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -15,24 +14,50 @@ typedef struct start {
   lk_job job;
   lk_settings settings;
   struct {
-    bool resumes;
+    bool resumes, uses_own_graph, was_evaluated;
     int64_t step;
   } origin; /* Rank 0 decides it. */
   json_t *stored;
   const lk_graph *given_graph;
   lk_graph *stored_graph, *adapted_graph;
+  lk_checkpoint checkpoint; /* Open on rank 0. The others have only its state. */
+  json_t *data, *eval_data; /* Their descriptions, on rank 0. */
 } start;
+
+static lk_status open_run(start *self) {
+  const char *folder = self->job.folder;
+  if (lk_run_exists(folder)) LK_TRY(lk_run_lock(&self->trainer->run, folder));
+  LK_TRY(lk_run_read(folder, &self->stored));
+  if (self->job.graph) LK_TRY(lk_check_model(folder, self->stored, self->job.graph));
+  LK_TRY(lk_checkpoint_open_newest(folder, &self->checkpoint));
+  self->origin.step = self->checkpoint.step;
+  LK_TRY(lk_run_was_evaluated(folder, self->origin.step, &self->origin.was_evaluated));
+  /* Before the first checkpoint, a kill may have left the run without a graph. */
+  self->origin.uses_own_graph = !self->job.graph || self->origin.step > 0;
+  return self->origin.uses_own_graph ? lk_run_load_model(folder, self->stored, &self->stored_graph)
+                                     : LK_OK;
+}
 
 static lk_status find_origin(start *self) {
   const char *folder = self->job.folder;
   LK_REQUIRE(!folder || folder[0], "the run folder's name is empty");
   LK_REQUIRE(self->job.graph || folder, "a job needs a graph, or a run folder to resume");
+  if (self->job.graph) LK_TRY(lk_graph_status(self->job.graph));
   if (!folder || self->world->rank != 0) return LK_OK;
   self->origin.resumes = !self->job.graph || (self->settings.resume && lk_run_exists(folder));
-  if (!self->origin.resumes) return lk_run_check_vacant(folder);
-  LK_TRY(lk_run_read(folder, &self->stored));
-  LK_TRY(lk_run_lock(&self->trainer->run, folder));
-  return lk_checkpoint_find_newest(folder, &self->origin.step);
+  return self->origin.resumes ? open_run(self) : lk_run_check_vacant(folder);
+}
+
+static lk_status spread_origin(start *self) {
+  lk_world *world = self->world;
+  LK_TRY(lk_world_require_same(world, self->job.folder != NULL, "whether it has a run folder"));
+  LK_TRY(lk_world_broadcast(world, &self->origin, sizeof self->origin));
+  if (self->origin.resumes) LK_TRY(lk_spread_json(world, &self->stored));
+  if (self->origin.step > 0) LK_TRY(lk_spread_json(world, &self->checkpoint.state));
+  if (!self->origin.uses_own_graph) return LK_OK;
+  LK_TRY(lk_run_spread_model(world, self->job.folder, &self->stored_graph));
+  self->job.graph = self->stored_graph;
+  return LK_OK;
 }
 
 static lk_status reopen_data(const json_t *stored, const char *option, lk_data **own,
@@ -51,30 +76,17 @@ static lk_status reopen_data(const json_t *stored, const char *option, lk_data *
 
 static lk_status recall_run(start *self) {
   lk_job *job = &self->job;
-  if (!self->stored) LK_TRY(lk_run_read(job->folder, &self->stored));
   LK_TRY(lk_settings_inherit(&self->settings, json_object_get(self->stored, "settings"), true));
   LK_TRY(reopen_data(json_object_get(self->stored, "data"), "--data", &self->trainer->own_data,
                      &job->data));
-  LK_TRY(reopen_data(json_object_get(self->stored, "eval_data"), "--eval-data",
-                     &self->trainer->own_eval_data, &job->eval_data));
-  if (job->graph) {
-    LK_REQUIRE(lk_json_is_hash(json_object_get(self->stored, "model"), lk_hash_weights(job->graph)),
-               "%s was started from another model: use `lockstep resume` to go on with that one, "
-               "or choose another --out",
-               job->folder);
-  }
-  /* The run's own graph goes on, whatever has become of the file. It is absent only after a kill.
-   */
-  if (job->graph && self->origin.step == 0) return LK_OK;
-  LK_TRY(lk_run_load_model(job->folder, self->stored, &self->stored_graph));
-  job->graph = self->stored_graph;
-  return LK_OK;
+  return reopen_data(json_object_get(self->stored, "eval_data"), "--eval-data",
+                     &self->trainer->own_eval_data, &job->eval_data);
 }
 
 static lk_status gather_job(start *self) {
   if (self->origin.resumes) LK_TRY(recall_run(self));
   const lk_job *job = &self->job;
-  LK_TRY(lk_graph_status(job->graph));
+  LK_REQUIRE(job->graph, "rank %d has no graph", self->world->rank);
   LK_REQUIRE(job->data, "there is no data to train on");
   LK_REQUIRE(job->eval_data || !self->settings.eval_every, "--eval-every needs --eval-data");
   LK_REQUIRE(!job->graph->objection || self->settings.as_exported,
@@ -112,9 +124,8 @@ static lk_status check_tasks(start *self) {
   LK_TRY(lk_engine_open(engine, self->world, self->job.graph, settings));
   LK_TRY(lk_engine_add_task(engine, &trainer->training, LK_TRAINING, self->job.data,
                             settings->steps ? settings->steps : INT64_MAX));
-  const json_t *fingerprint = json_object_get(json_object_get(self->stored, "data"), "fingerprint");
-  LK_REQUIRE(!self->stored || lk_json_is_hash(fingerprint, trainer->training.fingerprint),
-             "the data differs from what %s was started on", self->job.folder);
+  if (self->job.folder && settings->keep == 1)
+    LK_TRY(lk_engine_add_task(engine, &trainer->trial, LK_SCORING, self->job.data, 1));
   LK_TRY(lk_world_require_same(self->world, self->job.eval_data != NULL, "--eval-data"));
   if (!self->job.eval_data) return LK_OK;
   return lk_context(
@@ -122,37 +133,33 @@ static lk_status check_tasks(start *self) {
       "--eval-data");
 }
 
-/* Arrays in memory cannot be reopened, so data with any has no sources. */
-static json_t *describe_data(const lk_data *data, const lk_task *task) {
-  json_t *sources = json_array();
-  int failed = 0;
-  for (int i = 0; !data->has_memory_arrays && i < data->source_count; i++)
-    failed |= json_array_append_new(sources, json_string(data->sources[i]));
-  return json_pack("{s:o, s:I, s:o}", "sources", sources, "samples",
-                   (json_int_t)task->sampler.samples, "fingerprint",
-                   failed ? NULL : lk_json_hash(task->fingerprint));
+static lk_status check_data(start *self) {
+  const lk_job *job = &self->job;
+  if (!job->folder || self->world->rank != 0) return LK_OK;
+  LK_TRY(lk_describe_data(job->data, &self->trainer->training, &self->data));
+  if (self->stored)
+    LK_TRY(lk_check_data(job->folder, json_object_get(self->stored, "data"), self->data));
+  return job->eval_data
+             ? lk_describe_data(job->eval_data, &self->trainer->scoring, &self->eval_data)
+             : LK_OK;
 }
 
 static lk_status write_run(start *self) {
-  lk_trainer *trainer = self->trainer;
+  lk_run *run = &self->trainer->run;
   const lk_job *job = &self->job;
-  json_t *model = self->stored ? json_incref(json_object_get(self->stored, "model"))
-                               : lk_json_hash(lk_hash_weights(self->given_graph));
-  json_t *description = json_pack(
-      "{s:o, s:o, s:o, s:o}", "model", model, "settings", lk_settings_to_json(&self->settings),
-      "data", describe_data(job->data, &trainer->training), "eval_data",
-      job->eval_data ? describe_data(job->eval_data, &trainer->scoring) : json_null());
-  LK_REQUIRE(description, "a run cannot store a path or pattern that is not UTF-8");
-  lk_status status = LK_OK;
+  if (!self->stored) self->stored = json_object();
+  if (!self->origin.uses_own_graph) LK_TRY(lk_record_model(self->stored, self->given_graph));
+  json_t *launch = json_pack("{s:o, s:O, s:O?}", "settings", lk_settings_to_json(&self->settings),
+                             "data", self->data, "eval_data", self->eval_data);
+  LK_REQUIRE(launch, "a run cannot store a path or pattern that is not UTF-8");
+  LK_ALLOCATED(json_object_update_new(self->stored, launch) == 0);
   if (!self->origin.resumes) {
-    status = lk_run_lock(&trainer->run, job->folder);
+    LK_TRY(lk_run_lock(run, job->folder));
     /* Another job may have come and gone since the first look. */
-    if (status == LK_OK) status = lk_run_check_vacant(job->folder);
+    LK_TRY(lk_run_check_vacant(job->folder));
   }
-  if (status == LK_OK)
-    status = lk_run_begin(&trainer->run, description, job->graph, self->origin.step);
-  json_decref(description);
-  return status;
+  return lk_run_begin(run, self->stored, self->origin.uses_own_graph ? NULL : job->graph,
+                      self->origin.step);
 }
 
 static void tell_user(start *self) {
@@ -180,30 +187,65 @@ static void tell_user(start *self) {
   lk_text_add(text, " ", "in %s", lk_dtype_name(engine->layouts->low));
 }
 
+static void set_progress(start *self) {
+  lk_trainer *trainer = self->trainer;
+  const lk_settings *settings = &self->settings;
+  int64_t step = self->origin.step;
+  int64_t per_epoch = lk_steps_per_epoch(&trainer->training.sampler);
+  trainer->has_folder = self->job.folder != NULL;
+  trainer->scaler = lk_loss_scaler_for(settings);
+  trainer->progress = (lk_progress){
+      .step = step,
+      .saved_step = step,
+      .total_steps = settings->steps ? settings->steps : LK_MAX(settings->epochs, 1) * per_epoch};
+  trainer->owes_evaluation =
+      step > 0 && !self->origin.was_evaluated && lk_trainer_evaluates(trainer);
+  trainer->progress.finished = lk_trainer_is_finished(trainer);
+}
+
+static lk_status load_state(start *self) {
+  lk_trainer *trainer = self->trainer;
+  LK_TRY(lk_world_agree(self->world, lk_saver_open(&trainer->saver, &trainer->engine, &trainer->run,
+                                                   self->origin.step)));
+  if (self->origin.step == 0) return lk_engine_load(&trainer->engine, self->job.graph);
+  LK_TRY(lk_snapshot_restore(&trainer->saver.snapshot, &self->checkpoint));
+  return lk_world_agree(
+      self->world, lk_loss_scaler_restore(&trainer->scaler,
+                                          json_object_get(self->checkpoint.state, "loss_scaler")));
+}
+
+/* A run that may end before it saves in the background takes no memory for that in advance. */
+static lk_status prepare_saving(lk_trainer *trainer) {
+  const lk_engine *engine = &trainer->engine;
+  const lk_progress *progress = &trainer->progress;
+  int64_t every = engine->settings.checkpoint_every;
+  if (!trainer->has_folder || progress->finished || every <= 0 ||
+      (progress->step / every + 1) * every >= progress->total_steps)
+    return LK_OK;
+  const lk_target *target = lk_team_target(engine->team, 0);
+  int members = target->comm->members;
+  size_t unfilled = engine->replicas->workspace_bytes +
+                    lk_state_bytes(engine->layouts, members) / (size_t)members;
+  LK_TRY(lk_saver_seek_room(
+      &trainer->saver, target->device.is_host ? unfilled * (size_t)engine->state.replicas : 0));
+  /* The system hands out pages when they are first written, which takes longer than the copy. */
+  return trainer->saver.copy.memory ? lk_shard_copy_take(&trainer->saver.copy) : LK_OK;
+}
+
 static lk_status set_up(start *self) {
   lk_trainer *trainer = self->trainer;
   lk_world *world = self->world;
-  const char *folder = self->job.folder;
   LK_TRY(lk_world_agree(world, find_origin(self)));
-  LK_TRY(lk_world_broadcast(world, &self->origin, sizeof self->origin));
+  LK_TRY(spread_origin(self));
   LK_TRY(lk_world_agree(world, gather_job(self)));
   LK_TRY(lk_world_agree(world, check_tasks(self)));
+  LK_TRY(lk_world_agree(world, check_data(self)));
   LK_TRY(lk_world_agree(world, check_first_weights(self)));
-
-  int64_t step = self->origin.step;
-  int64_t per_epoch = lk_steps_per_epoch(&trainer->training.sampler);
-  trainer->folder = lk_path_of("%s", folder ? folder : "");
-  trainer->saved_step = step;
-  trainer->scaler = lk_loss_scaler_for(&self->settings);
-  trainer->progress.step = step;
-  trainer->progress.total_steps =
-      self->settings.steps ? self->settings.steps : LK_MAX(self->settings.epochs, 1) * per_epoch;
-  trainer->progress.finished = lk_trainer_is_finished(trainer);
-
+  set_progress(self);
   LK_TRY(lk_engine_reserve(&trainer->engine));
-  LK_TRY(step ? lk_snapshot_restore(&trainer->engine, &trainer->scaler, folder, step)
-              : lk_engine_load(&trainer->engine, self->job.graph));
-  bool writes = folder && world->rank == 0 && !trainer->progress.finished;
+  LK_TRY(load_state(self));
+  LK_TRY(prepare_saving(trainer));
+  bool writes = trainer->has_folder && world->rank == 0 && !trainer->progress.finished;
   LK_TRY(lk_world_agree(world, writes ? write_run(self) : LK_OK));
   tell_user(self);
   trainer->saved_at = lk_seconds();
@@ -220,6 +262,9 @@ lk_status lk_trainer_create(lk_world *world, const lk_job *job, lk_trainer **out
   if (!self.trainer) return lk_world_agree(world, lk_fail(LK_NO_MEMORY, "out of memory"));
   lk_status status = set_up(&self);
   json_decref(self.stored);
+  json_decref(self.data);
+  json_decref(self.eval_data);
+  lk_checkpoint_close(&self.checkpoint);
   lk_graph_destroy(self.stored_graph);
   lk_graph_destroy(self.adapted_graph);
   if (status != LK_OK) {
@@ -232,6 +277,7 @@ lk_status lk_trainer_create(lk_world *world, const lk_job *job, lk_trainer **out
 
 void lk_trainer_destroy(lk_trainer *trainer) {
   if (!trainer) return;
+  lk_saver_close(&trainer->saver);
   lk_run_close(&trainer->run);
   lk_engine_close(&trainer->engine);
   lk_data_destroy(trainer->own_data);

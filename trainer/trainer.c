@@ -1,8 +1,6 @@
 /* The step, and what follows it: metrics, evaluation and checkpoints. */
 #include "trainer/trainer.h"
 
-#include "trainer/snapshot.h"
-
 #include <inttypes.h>
 #include <math.h>
 
@@ -30,11 +28,17 @@ static bool reached_end(const lk_trainer *trainer) {
 }
 
 bool lk_trainer_is_finished(const lk_trainer *trainer) {
-  return reached_end(trainer) || reached_stop(trainer);
+  return (reached_end(trainer) || reached_stop(trainer)) && !trainer->owes_evaluation;
 }
 
 static bool is_due(int64_t step, int64_t every) {
   return every > 0 && step % every == 0;
+}
+
+bool lk_trainer_evaluates(const lk_trainer *trainer) {
+  return trainer->scoring.model &&
+         (reached_end(trainer) ||
+          is_due(trainer->progress.step, trainer->engine.settings.eval_every));
 }
 
 /* Rank 0 alone has the metrics open, and all must learn if writing them fails. */
@@ -43,10 +47,6 @@ static lk_status record(lk_trainer *trainer, lk_status (*write)(lk_run *, const 
   lk_status status = trainer->run.metrics ? write(&trainer->run, &trainer->progress) : LK_OK;
   lk_end_activity(before);
   return lk_world_agree(trainer->engine.world, status);
-}
-
-static lk_status sync_metrics(lk_run *run, const lk_progress *progress) {
-  return lk_run_sync(run);
 }
 
 static lk_status train_batch(lk_trainer *trainer, lk_batch_job *job) {
@@ -64,6 +64,7 @@ static lk_status train_batch(lk_trainer *trainer, lk_batch_job *job) {
   job->totals[LK_STOP_VOTES] = atomic_load(&trainer->wants_stop);
   job->totals[LK_SAVE_VOTES] = settings->checkpoint_every == LK_UNDECIDED &&
                                lk_seconds() - trainer->saved_at > seconds_between_checkpoints;
+  job->totals[LK_SAVED_VOTES] = lk_saver_is_done(&trainer->saver);
   LK_TRY(lk_context(lk_engine_run(&trainer->engine, job), "step %" PRId64, progress->step + 1));
 
   double loss = job->totals[LK_LOSS_SUM] / LK_MAX(job->totals[LK_TARGET_COUNT], 1);
@@ -77,6 +78,7 @@ static lk_status train_batch(lk_trainer *trainer, lk_batch_job *job) {
   *progress = (lk_progress){
       .step = progress->step + 1,
       .total_steps = progress->total_steps,
+      .saved_step = progress->saved_step,
       .samples = (int64_t)lk_range_size(lk_batch_at(&trainer->training.sampler, job->index).places),
       .loss = loss,
       .learning_rate = job->rate,
@@ -84,51 +86,101 @@ static lk_status train_batch(lk_trainer *trainer, lk_batch_job *job) {
       .loss_scale = job->loss_scale,
       .skipped = overflowed};
   trainer->step_began = now;
-  progress->finished = lk_trainer_is_finished(trainer);
+  trainer->owes_evaluation = lk_trainer_evaluates(trainer);
   return record(trainer, lk_run_log_step);
+}
+
+/* A stop does not wait for it, and leaves it owed. Its time counts for no step. */
+static lk_status evaluate(lk_trainer *trainer, bool *stops) {
+  double began = lk_seconds();
+  lk_status status = lk_engine_score(&trainer->engine, &trainer->scoring, &trainer->wants_stop,
+                                     &trainer->progress.evaluation);
+  *stops = status == LK_STOPPED;
+  if (status != LK_OK) return *stops ? LK_OK : status;
+  if (trainer->step_began != 0) trainer->step_began += lk_seconds() - began;
+  trainer->owes_evaluation = false;
+  trainer->progress.evaluated = true;
+  return record(trainer, lk_run_log_evaluation);
+}
+
+/* Finite weights can still overflow. With more than one checkpoint kept, the one before has been
+ * trained on from, and so is good. The only one must show that on a batch. */
+static lk_status try_weights(lk_trainer *trainer, bool *are_good) {
+  lk_batch_job job = {.task = &trainer->trial};
+  if (trainer->trial.model) LK_TRY(lk_engine_run(&trainer->engine, &job));
+  *are_good = isfinite(job.totals[LK_LOSS_SUM]);
+  if (!*are_good)
+    lk_notice("the weights after step %" PRId64
+              " give a loss that is not finite, so the checkpoints before it are kept",
+              trainer->progress.step);
+  return LK_OK;
+}
+
+static lk_status save(lk_trainer *trainer, bool in_background) {
+  lk_save request = {.step = trainer->progress.step, .in_background = in_background};
+  LK_TRY(try_weights(trainer, &request.displaces_older));
+  lk_batch next = lk_batch_at(&trainer->training.sampler, request.step);
+  json_t *scaler = lk_loss_scaler_to_json(&trainer->scaler);
+  if (scaler || !trainer->scaler.is_on)
+    request.state =
+        json_pack("{s:I, s:I, s:o, s:o*}", "epoch", (json_int_t)next.epoch, "place",
+                  (json_int_t)next.places.begin, "settings",
+                  lk_settings_to_json(&trainer->engine.settings), "loss_scaler", scaler);
+  LK_TRY(lk_saver_start(&trainer->saver, request));
+  trainer->saved_at = lk_seconds();
+  return LK_OK;
+}
+
+static lk_status tend_checkpoints(lk_trainer *trainer, const lk_batch_job *job, bool stops) {
+  lk_progress *progress = &trainer->progress;
+  int64_t every = trainer->engine.settings.checkpoint_every;
+  bool saves = stops || reached_stop(trainer) || job->totals[LK_SAVE_VOTES] > 0 ||
+               is_due(progress->step, every) || (reached_end(trainer) && every != 0);
+  saves &= trainer->has_folder && progress->step > trainer->saver.saved_step;
+  bool is_last = stops || progress->finished;
+  if (!saves && !is_last && job->totals[LK_SAVED_VOTES] == 0) return LK_OK;
+  double began = lk_seconds();
+  LK_TRY(saves ? save(trainer, !is_last) : lk_saver_finish(&trainer->saver));
+  if (saves) progress->save_ms = 1e3 * (lk_seconds() - began);
+  return LK_OK;
 }
 
 static lk_status take_step(lk_trainer *trainer) {
   lk_progress *progress = &trainer->progress;
-  const lk_settings *settings = &trainer->engine.settings;
-  lk_batch_job job;
-  LK_TRY(train_batch(trainer, &job));
-
-  /* Before the checkpoint, so that a resume neither repeats nor misses it. */
-  if (trainer->scoring.model &&
-      (reached_end(trainer) || is_due(progress->step, settings->eval_every))) {
-    LK_TRY(lk_engine_score(&trainer->engine, &trainer->scoring, &progress->evaluation));
-    progress->evaluated = true;
-    LK_TRY(record(trainer, lk_run_log_evaluation));
-  }
-  bool stops = job.totals[LK_STOP_VOTES] > 0 && !progress->finished;
-  bool saves = stops || reached_stop(trainer) || job.totals[LK_SAVE_VOTES] > 0 ||
-               is_due(progress->step, settings->checkpoint_every) ||
-               (reached_end(trainer) && settings->checkpoint_every != 0);
-  if (saves && trainer->folder.text[0]) {
-    LK_TRY(record(trainer, sync_metrics));
-    LK_TRY(lk_snapshot_save(&trainer->engine, &trainer->training, &trainer->scaler,
-                            trainer->folder.text, progress->step));
-    progress->saved = true;
-    trainer->saved_step = progress->step;
-    trainer->saved_at = lk_seconds();
-  }
-  if (progress->saved || progress->evaluated) trainer->step_began = lk_seconds();
+  lk_batch_job job = {0};
+  if (!trainer->owes_evaluation) LK_TRY(train_batch(trainer, &job));
+  bool stops = job.totals[LK_STOP_VOTES] > 0;
+  if (trainer->owes_evaluation && !stops) LK_TRY(evaluate(trainer, &stops));
+  progress->finished = lk_trainer_is_finished(trainer);
+  stops &= !progress->finished;
+  LK_TRY(tend_checkpoints(trainer, &job, stops));
   return stops ? lk_fail(LK_STOPPED, "stopped on request after step %" PRId64, progress->step)
                : LK_OK;
 }
 
+/* Lets a checkpoint that is under way finish, so that the message can name the newest. */
+static void explain_end(lk_trainer *trainer, lk_status status) {
+  char message[LK_MESSAGE_BYTES];
+  snprintf(message, sizeof message, "%s%s", lk_error_message(),
+           status == LK_DIVERGED ? "; lower --lr, use --clip-norm, or look for NaN in the data"
+                                 : "");
+  lk_status saved = lk_saver_finish(&trainer->saver);
+  if (saved == LK_IO) lk_notice("%s", lk_error_message());
+  lk_set_message("%s", message);
+  if (trainer->saver.saved_step)
+    lk_set_message("%s. The newest checkpoint is that of step %" PRId64, message,
+                   trainer->saver.saved_step);
+}
+
 lk_status lk_trainer_step(lk_trainer *trainer) {
-  LK_REQUIRE(!trainer->has_failed && !trainer->progress.finished,
+  lk_progress *progress = &trainer->progress;
+  LK_REQUIRE(!trainer->has_failed && !progress->finished,
              "this trainer has ended, and takes no more steps");
   lk_status status = take_step(trainer);
   trainer->has_failed = status != LK_OK;
-  if (status == LK_DIVERGED)
-    lk_set_message("%s; lower --lr, use --clip-norm, or look for NaN in the data",
-                   lk_error_message());
-  if (status != LK_OK && trainer->saved_step)
-    lk_set_message("%s. The newest checkpoint is that of step %" PRId64, lk_error_message(),
-                   trainer->saved_step);
+  if (status != LK_OK) explain_end(trainer, status);
+  progress->saved = trainer->saver.saved_step != progress->saved_step;
+  progress->saved_step = trainer->saver.saved_step;
   return status;
 }
 

@@ -7,6 +7,10 @@
 #include <lockstep/settings.h>
 #include <lockstep/world.h>
 
+/* lk_graph_load() on every process. Only rank 0 reads a run folder; all read an ONNX file. */
+LK_API LK_MUST_USE lk_status lk_graph_load_on_all(lk_world *world, const char *path,
+                                                  lk_graph **out);
+
 typedef struct lk_trainer lk_trainer;
 
 /* What to train. The graph and the settings are copied; the world and the data must outlive the
@@ -18,13 +22,14 @@ typedef struct lk_job {
   const lk_data *data, *eval_data;
   /* NULL means the defaults; on a resume, the stored settings. */
   const lk_settings *settings;
-  /* The run folder. NULL trains without writing anything. */
+  /* The run folder, on rank 0's host. NULL trains without writing anything. */
   const char *folder;
 } lk_job;
 
 /* Checks the model, data and settings against each other, and reserves all that a step needs.
  * Nothing is written unless they pass. A folder that holds a run is refused, unless `resume` is
- * set or the graph is NULL. Free `*out` with lk_trainer_destroy(), which accepts NULL. */
+ * set or the graph is NULL. Free `*out` with lk_trainer_destroy(), which accepts NULL, and waits
+ * for a checkpoint that is being written. */
 LK_API LK_MUST_USE lk_status lk_trainer_create(lk_world *world, const lk_job *job,
                                                lk_trainer **out);
 LK_API void lk_trainer_destroy(lk_trainer *trainer);
@@ -42,17 +47,22 @@ typedef struct lk_progress {
   int64_t samples;           /* In this step's global batch. */
   double loss;               /* Of the global batch, before the update. */
   double learning_rate, step_ms;
-  bool saved, evaluated;
+  bool saved; /* The checkpoint of `saved_step` has become whole. */
+  bool evaluated;
   lk_evaluation evaluation;
-  double loss_scale; /* 1, except in fp16. */
-  bool skipped;      /* The gradients overflowed: the weights, moments and schedule held still. */
+  double loss_scale;  /* 1, except in fp16. */
+  bool skipped;       /* The gradients overflowed: the weights, moments and schedule held still. */
+  int64_t saved_step; /* Of the newest whole checkpoint, or 0. */
+  double save_ms;     /* How long training paused for checkpoints after this step. */
 } lk_progress;
 
 /* Where the run stands, and what its last step did. Not collective. */
 LK_API const lk_progress *lk_trainer_progress(const lk_trainer *trainer);
 
 /* Takes one step, then evaluates and saves if either is due. Call it until the progress says
- * `finished`. After any status but LK_OK the trainer takes no more steps. */
+ * `finished`. After any status but LK_OK the trainer takes no more steps. Checkpoints are written
+ * while later steps run, except the last. If a stop cut an evaluation short, the first call after
+ * the resume only makes up for that, and its progress has no samples. */
 LK_API LK_MUST_USE lk_status lk_trainer_step(lk_trainer *trainer);
 
 /* Makes every process save after the same step and return LK_STOPPED. Not collective, and safe
@@ -89,5 +99,12 @@ LK_API LK_MUST_USE lk_status lk_predict_whole(lk_world *world, const lk_graph *g
 LK_API LK_MUST_USE lk_status lk_inspect(const char *path, const lk_data *data,
                                         const lk_settings *settings, bool as_json,
                                         const char *dot_path, char **out);
+
+/* Reads every byte of a run against its checksums, and fails with LK_INVALID if any part is
+ * damaged. `handler`, which may be NULL, gets each part, with a `fault` of NULL if it is whole. Not
+ * collective. */
+typedef void lk_verdict_handler(const char *path, const char *fault, void *context);
+LK_API LK_MUST_USE lk_status lk_verify_run(const char *folder, lk_verdict_handler *handler,
+                                           void *context);
 
 #endif
