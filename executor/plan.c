@@ -214,11 +214,18 @@ lk_status lk_plan_create(const lk_graph *laid_out, lk_target *target, lk_plan **
   return LK_OK;
 }
 
+void lk_plan_discard_recordings(lk_plan *plan) {
+  lk_device *device = &plan->target->device;
+  for (int set = 0; set < LK_FEED_SETS; set++) {
+    if (plan->recordings[set]) device->discard_recording(device, plan->recordings[set]);
+    plan->recordings[set] = NULL;
+  }
+}
+
 void lk_plan_destroy(lk_plan *plan) {
   if (!plan) return;
   lk_device *device = &plan->target->device;
-  for (int set = 0; set < LK_FEED_SETS; set++)
-    if (plan->recordings[set]) device->discard_recording(device, plan->recordings[set]);
+  lk_plan_discard_recordings(plan);
   for (int i = 0; i < plan->handle_count; i++)
     if (plan->handles[i].kernel) plan->handles[i].kernel->discard(plan->handles[i].kernel);
   device->release(device, plan->constants, plan->constant_bytes);

@@ -31,6 +31,9 @@ typedef struct lk_plan {
 lk_status lk_compile(lk_graph *step, const lk_duty *duty, lk_target *target, lk_plan **out);
 void lk_plan_destroy(lk_plan *plan);
 
+/* Its next runs record anew, so they may have other regions. */
+void lk_plan_discard_recordings(lk_plan *plan);
+
 /* The same with `lower` as those passes. An op that the target refuses is expanded. */
 typedef lk_status lk_lowering(lk_graph **graph, const void *context);
 lk_status lk_compile_by(lk_graph *step, lk_lowering *lower, const void *context, lk_target *target,

@@ -75,10 +75,6 @@ static void alone(lk_graph *g, const lk_node *node, lk_value *out) {
   out[0] = node->inputs[0];
 }
 
-static int replica_sample_axis(const lk_graph *g, const lk_node *node, int input, int axis) {
-  return LK_SUMS_ALL_REPLICAS;
-}
-
 const lk_op_def lk_op_replica_reduce = {
     .name = "replica_reduce",
     .input_count = 1,
@@ -86,7 +82,7 @@ const lk_op_def lk_op_replica_reduce = {
     .infer = replica_reduce_infer,
     .grad = replica_reduce_grad,
     .expand = alone,
-    .sample_axis = replica_sample_axis,
+
     .traits = LK_COLLECTIVE,
     .full_inputs = ~0U,
     .full_outputs = ~0U,
@@ -94,6 +90,12 @@ const lk_op_def lk_op_replica_reduce = {
 
 lk_value lk_all_reduce(lk_graph *g, lk_value x, lk_reduction reduction) {
   return lk_emit(g, &lk_op_replica_reduce, &(lk_attrs){.index = (int)reduction}, LK_INPUTS(x));
+}
+
+lk_value lk_sum_over_replicas(lk_graph *g, lk_value x) {
+  lk_dtype dtype = lk_dtype_of(g, x);
+  if (!lk_is_float(dtype)) x = lk_cast(g, x, LK_F64);
+  return lk_cast(g, lk_all_reduce(g, x, LK_SUM), dtype);
 }
 
 /* ---- The collectives on buckets ---- */

@@ -91,6 +91,8 @@ lk_value lk_flatten(lk_graph *g, lk_value x, int axis);
 /* Reshapes a vector so that it broadcasts along axis 1 of a tensor of rank `rank`. */
 lk_value lk_per_channel(lk_graph *g, lk_value vector, int rank);
 lk_value lk_gemm(lk_graph *g, lk_value a, bool transpose_a, lk_value b, bool transpose_b);
+/* lk_all_reduce() by sum, for any dtype. Integers are exact up to 2^53. */
+lk_value lk_sum_over_replicas(lk_graph *g, lk_value x);
 /* A bool matrix that is true where column - row is at most `diagonal`. */
 lk_value lk_lower_triangle(lk_graph *g, int64_t rows, int64_t columns, int64_t diagonal);
 

@@ -5,6 +5,7 @@
 #include "runtime/file.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 static lk_value checked(lk_graph *g, lk_value offsets, int64_t longest, int64_t rows) {
   lk_attrs attrs = {.step = longest, .end = rows};
@@ -21,6 +22,11 @@ static const lk_node *maker_of(const lk_graph *g, lk_value offsets) {
 const lk_node *lk_offsets_input(const lk_graph *g, lk_value offsets) {
   const lk_node *node = maker_of(g, offsets);
   return node && node->op == &lk_op_input ? node : NULL;
+}
+
+size_t lk_sequences_name_length(const char *name) {
+  const char *ending = strrchr(name, '.');
+  return ending && strcmp(ending, LK_OFFSETS_ENDING) == 0 ? (size_t)(ending - name) : 0;
 }
 
 static lk_status check_levels(const char *op, lk_ragged x, int least, int most) {

@@ -10,6 +10,9 @@
 /* An input is ragged if the model has another whose name adds this. */
 #define LK_OFFSETS_ENDING ".offsets"
 
+/* The length of `name` before that ending, or 0 if it has none. */
+size_t lk_sequences_name_length(const char *name);
+
 /* The input that `offsets` are, checks aside, or NULL. */
 const lk_node *lk_offsets_input(const lk_graph *g, lk_value offsets);
 

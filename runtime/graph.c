@@ -50,6 +50,7 @@ lk_graph *lk_graph_derive(const lk_graph *like, lk_arena *arena) {
                       .weight_count = like->weight_count,
                       .concrete = like->concrete,
                       .is_alone = like->is_alone,
+                      .share = like->share,
                       .training = like->training,
                       .as_written = like->as_written,
                       .mixed = like->mixed};

@@ -39,6 +39,11 @@ typedef struct lk_result {
   int weight;
 } lk_result;
 
+/* The samples that one replica has of a batch. */
+typedef struct lk_batch_share {
+  int64_t first, rows, total;
+} lk_batch_share;
+
 struct lk_graph {
   lk_arena *arena;
   lk_arena own_arena; /* Used by a graph that no other one outlives. */
@@ -60,6 +65,8 @@ struct lk_graph {
   bool mixed;      /* Float values may differ in storage type: inference sees them as fp32. */
   lk_value random_key;
   int random_streams;
+  lk_batch_share share;
+  const lk_value *forms; /* Right after specializing: what stands for each value of the model. */
 
   /* What its source says of a loaded model; each may be NULL. */
   const char *objection;    /* Why training it would go wrong. */

@@ -35,7 +35,8 @@ typedef struct lk_node {
   lk_attrs attrs;
   int input_count, output_count;
   lk_value *inputs, *outputs;
-  int place; /* In the graph's order. */
+  int place;  /* In the graph's order. */
+  int origin; /* Right after specializing: the place of the model's node that it came from. */
 } lk_node;
 
 enum lk_traits {

@@ -57,7 +57,8 @@ static lk_status step_on_shard(void *context, int replica) {
   lk_arena arena = {0};
   lk_graph *step = NULL;
   lk_plan *plan = NULL;
-  lk_status status = lk_build_step(&job->trainer->training, LK_MAX(duty.rows, 1), &arena, &step);
+  lk_step_size size = {{.rows = LK_MAX(duty.rows, 1), .total = 4}};
+  lk_status status = lk_build_step(&job->trainer->training, &size, &arena, &step);
   if (status == LK_OK)
     status = lk_compile(step, &duty, lk_team_target(engine->team, replica), &plan);
   if (status == LK_OK) status = run_plan(job, replica, plan);

@@ -85,7 +85,8 @@ static lk_status plan_state(lk_engine *engine, const lk_task *task, lk_arena *sc
     decays[i] = !decays[i];
 
   lk_graph *step = NULL;
-  LK_TRY(lk_build_step(task, lk_probe_rows(task), scratch, &step));
+  lk_step_size size = lk_probe_size(task, 0);
+  LK_TRY(lk_build_step(task, &size, scratch, &step));
   for (int r = 0; r < settings->replicas; r++) {
     engine->layouts[r] = (lk_state_layout){
         .low = lk_low_dtype(settings),

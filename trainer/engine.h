@@ -12,18 +12,23 @@
 #include <lockstep/train.h>
 #include <stdatomic.h>
 
-/* A full and a short batch, each in at most four kinds of part, and two plans for scoring. */
-enum { LK_MAX_PLANS = 10 };
+/* Dense data needs at most ten: a full and a short batch, each in four kinds of part, and two for
+ * scoring. */
+enum { LK_MAX_PLANS = 48 };
+
+typedef struct lk_cached_plan {
+  const lk_task *task;
+  lk_duty duty;
+  lk_plan *plan;
+  uint64_t key, last_use;
+  bool is_stocked; /* Its next run's samples are on their way. */
+  lk_batch stock;
+} lk_cached_plan;
 
 typedef struct lk_replica {
-  struct lk_cached_plan {
-    const lk_task *task;
-    lk_duty duty;
-    lk_plan *plan;
-    bool is_stocked; /* Its next run's samples are on their way. */
-    lk_batch stock;
-  } plans[LK_MAX_PLANS];
+  lk_cached_plan plans[LK_MAX_PLANS];
   int plan_count;
+  uint64_t uses;
   uint64_t collectives; /* A hash of all that it will take part in. */
   size_t workspace_bytes, most_rows;
   char *regions[LK_REGION_COUNT];
@@ -90,7 +95,26 @@ lk_status lk_engine_run(lk_engine *engine, lk_batch_job *job);
 lk_status lk_engine_score(lk_engine *engine, const lk_task *task, const atomic_bool *wants_stop,
                           lk_evaluation *out);
 
-/* For engine.c: compiles what one replica needs for batch `index`. */
+/* ---- plans.c ---- */
+
+/* One replica's share of one part of a batch. */
+typedef struct lk_portion {
+  const lk_task *task;
+  lk_batch part, samples;
+  lk_duty duty;
+} lk_portion;
+
+int lk_parts_of(const lk_task *task, lk_batch batch);
+lk_portion lk_portion_of(lk_engine *engine, int replica, const lk_task *task, lk_batch batch,
+                         int part);
+
+/* Before memory is reserved: compiles what one replica needs for batch `index`, or with ragged
+ * data, for a large batch of as many samples. */
 lk_status lk_prepare_batch(lk_engine *engine, int replica, const lk_task *task, int64_t index);
+
+/* NULL if there is none yet. The second call then compiles it, while the device is idle. */
+lk_cached_plan *lk_find_plan(lk_replica *replica, const lk_portion *own);
+lk_status lk_obtain_plan(lk_engine *engine, int replica, const lk_portion *own,
+                         lk_cached_plan **out);
 
 #endif

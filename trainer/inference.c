@@ -2,6 +2,7 @@
 #include "trainer/engine.h"
 
 #include "data/formats.h"
+#include "ops/sequences.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -59,48 +60,73 @@ typedef struct predictions {
   lk_engine engine;
   lk_task task;
   int count;
+  int array_count; /* The outputs, and then the offsets of the ragged ones. */
   lk_array *arrays;
-  size_t *sample_bytes;
+  size_t *row_bytes;  /* Of a sample, or of a ragged row. */
   size_t first_place; /* The sample at the start of the arrays. */
 } predictions;
 
-static lk_status make_room(predictions *self, lk_arena *scratch) {
-  lk_arena *arena = &self->engine.arena;
-  bool is_root = self->engine.world->rank == 0;
-  int64_t rows = lk_probe_rows(&self->task);
-  lk_graph *forward = NULL;
-  LK_TRY(lk_build_forward(&self->task, rows, scratch, &forward));
-  self->count = forward->result_count;
-  self->arrays = lk_arena_alloc(arena, (size_t)self->count, sizeof *self->arrays);
-  self->sample_bytes = lk_arena_alloc(arena, (size_t)self->count, sizeof *self->sample_bytes);
-  LK_ALLOCATED(self->arrays && self->sample_bytes);
+static size_t rows_to_hold(const predictions *self, const lk_sequence_set *set) {
   const lk_sampler *sampler = &self->task.sampler;
-  for (int i = 0; i < self->count; i++) {
-    lk_type type = lk_info(forward, forward->results[i].value)->type;
-    self->sample_bytes[i] = lk_type_bytes(&type) / (size_t)rows;
-    type.shape.dims[0] = type.shape.dims[0] / rows *
-                         (is_root ? sampler->samples : LK_MIN(sampler->batch, sampler->samples));
-    self->arrays[i] = (lk_array){
-        forward->results[i].name, {type, lk_arena_alloc(arena, lk_type_bytes(&type), 1)}, NULL};
-    if (!self->arrays[i].tensor.data)
-      return lk_fail(LK_NO_MEMORY, "the output '%s', %s, does not fit in memory",
-                     self->arrays[i].name, LK_SHOW(type.shape));
+  int64_t held = self->engine.world->rank == 0 ? sampler->samples : sampler->batch;
+  size_t most = 0;
+  for (int64_t first = 0; first < sampler->samples; first += held) {
+    lk_range rows = lk_rows_of_samples(set, first, LK_MIN(first + held, sampler->samples));
+    most = LK_MAX(most, lk_range_size(rows));
   }
+  return most;
+}
+
+static lk_status add_output(predictions *self, const lk_graph *forward, int output) {
+  lk_arena *arena = &self->engine.arena;
+  const lk_sequence_set *set = self->task.output_sets[output];
+  const char *name = forward->results[output].name;
+  lk_type type = lk_info(forward, forward->results[output].value)->type;
+  type.shape.dims[0] /= set ? type.shape.dims[0] : forward->share.rows;
+  self->row_bytes[output] = lk_type_bytes(&type);
+  type.shape.dims[0] *= (int64_t)rows_to_hold(self, set);
+  void *room = lk_arena_alloc(arena, lk_type_bytes(&type), 1);
+  if (!room)
+    return lk_fail(LK_NO_MEMORY, "the output '%s', %s, does not fit in memory", name,
+                   LK_SHOW(type.shape));
+  self->arrays[output] = (lk_array){name, {type, room}, NULL};
+  if (!set) return LK_OK;
+  name = lk_arena_format(arena, "%s" LK_OFFSETS_ENDING, name);
+  LK_ALLOCATED(name);
+  self->arrays[self->array_count++] = (lk_array){name, *set->offsets, NULL};
   return LK_OK;
 }
 
-static char *row_of(const predictions *self, int output, size_t place) {
-  return (char *)self->arrays[output].tensor.data +
-         (place - self->first_place) * self->sample_bytes[output];
+static lk_status make_room(predictions *self, lk_arena *scratch) {
+  lk_arena *arena = &self->engine.arena;
+  lk_step_size size = lk_probe_size(&self->task, 0);
+  lk_graph *forward = NULL;
+  LK_TRY(lk_build_forward(&self->task, &size, scratch, &forward));
+  self->count = self->array_count = forward->result_count;
+  self->arrays = lk_arena_alloc(arena, (size_t)self->count, 2 * sizeof *self->arrays);
+  self->row_bytes = lk_arena_alloc(arena, (size_t)self->count, sizeof *self->row_bytes);
+  LK_ALLOCATED(self->arrays && self->row_bytes);
+  for (int i = 0; i < self->count; i++)
+    LK_TRY(add_output(self, forward, i));
+  return LK_OK;
+}
+
+/* Where an output has the samples at `places`, in bytes. */
+static lk_range span_of(const predictions *self, int output, lk_range places) {
+  const lk_sequence_set *set = self->task.output_sets[output];
+  size_t first = lk_rows_of_samples(set, (int64_t)self->first_place, 0).begin;
+  lk_range rows = lk_rows_of_samples(set, (int64_t)places.begin, (int64_t)places.end);
+  return (lk_range){(rows.begin - first) * self->row_bytes[output],
+                    (rows.end - first) * self->row_bytes[output]};
 }
 
 static void take_outputs(void *context, const lk_plan *plan, lk_range places) {
   const predictions *self = context;
   for (int i = 0; i < self->count; i++) {
     const lk_tensor *result = lk_plan_fetch(plan, self->arrays[i].name);
-    size_t bytes =
-        LK_MIN(lk_range_size(places) * self->sample_bytes[i], lk_type_bytes(&result->type));
-    memcpy(row_of(self, i, places.begin), result->data, bytes);
+    lk_range span = span_of(self, i, places);
+    memcpy((char *)self->arrays[i].tensor.data + span.begin, result->data,
+           LK_MIN(lk_range_size(span), lk_type_bytes(&result->type)));
   }
 }
 
@@ -112,11 +138,12 @@ static lk_status collect(const predictions *self, lk_batch batch) {
     size_t begin = lk_batch_part(batch, rank * replicas, world->size * replicas).places.begin;
     size_t end = lk_batch_part(batch, (rank + 1) * replicas - 1, world->size * replicas).places.end;
     for (int i = 0; i < self->count; i++) {
-      size_t bytes = (end - begin) * self->sample_bytes[i];
+      lk_range span = span_of(self, i, (lk_range){begin, end});
+      char *piece = (char *)self->arrays[i].tensor.data + span.begin;
       if (world->rank == 0)
-        LK_TRY(lk_world_exchange(world, rank, NULL, 0, rank, row_of(self, i, begin), bytes));
+        LK_TRY(lk_world_exchange(world, rank, NULL, 0, rank, piece, lk_range_size(span)));
       if (world->rank == rank)
-        LK_TRY(lk_world_exchange(world, 0, row_of(self, i, begin), bytes, 0, NULL, 0));
+        LK_TRY(lk_world_exchange(world, 0, piece, lk_range_size(span), 0, NULL, 0));
     }
   }
   return LK_OK;
@@ -136,8 +163,8 @@ static lk_status predict_all(predictions *self, const char *path) {
     LK_TRY(lk_engine_run(&self->engine, &job));
     LK_TRY(collect(self, batch));
   }
-  return lk_world_agree(world,
-                        world->rank == 0 ? lk_write_npz(path, self->count, self->arrays) : LK_OK);
+  return lk_world_agree(
+      world, world->rank == 0 ? lk_write_npz(path, self->array_count, self->arrays) : LK_OK);
 }
 
 lk_status lk_predict(lk_world *world, const lk_graph *graph, const lk_data *data,

@@ -6,7 +6,20 @@
 
 #include <inttypes.h>
 
-lk_status lk_build_forward(const lk_task *task, int64_t rows, lk_arena *arena, lk_graph **out) {
+static lk_binding binding_of(const lk_task *task, const lk_feed *feed, const lk_step_size *size) {
+  lk_binding binding = {feed->name, {feed->type, NULL}};
+  int64_t *rows = &binding.tensor.type.shape.dims[0];
+  *rows = size->share.rows;
+  if (!feed->set) return binding;
+  lk_extent extent = size->extents[feed->set - task->sets];
+  *rows = feed->array == feed->set->offsets ? *rows + 1 : extent.rows;
+  binding.longest = extent.longest;
+  return binding;
+}
+
+lk_status lk_build_forward(const lk_task *task, const lk_step_size *size, lk_arena *arena,
+                           lk_graph **out) {
+  int64_t rows = size->share.rows;
   LK_REQUIRE(!task->fixed_rows || rows == task->fixed_rows,
              "the model was exported for batches of exactly %" PRId64
              ", but a replica would get %" PRId64
@@ -15,12 +28,10 @@ lk_status lk_build_forward(const lk_task *task, int64_t rows, lk_arena *arena, l
              task->fixed_rows, rows);
   lk_binding *bindings = lk_arena_alloc(arena, (size_t)task->input_count, sizeof *bindings);
   LK_ALLOCATED(bindings);
-  for (int i = 0; i < task->input_count; i++) {
-    bindings[i] = (lk_binding){task->inputs[i].name, {task->inputs[i].type, NULL}};
-    bindings[i].tensor.type.shape.dims[0] = rows;
-  }
+  for (int i = 0; i < task->input_count; i++)
+    bindings[i] = binding_of(task, &task->inputs[i], size);
   lk_graph model = *task->model;
-  if (task->mode != LK_PREDICTING) model.result_count = 1;
+  model.share = size->share;
   return lk_specialize(&model, task->input_count, bindings, task->mode == LK_TRAINING, arena, out);
 }
 
@@ -33,18 +44,13 @@ static int class_axis(int rank) {
   return rank >= 4 ? 1 : rank - 1;
 }
 
-/* If a model's own loss is a mean over all of some terms, those terms: their global mean is then
- * exact. Otherwise the loss itself. */
-static lk_value own_terms(const lk_graph *g, lk_value loss) {
-  const lk_node *node = lk_info(g, loss)->producer;
-  while (node->op == &lk_op_reshape)
-    node = lk_info(g, node->inputs[0])->producer;
-  bool is_mean = node->op == &lk_op_sum && node->attrs.mean && lk_size_of(g, loss) == 1;
-  return is_mean ? node->inputs[0] : loss;
+/* The samples, or for a ragged output its rows. */
+static int64_t labelled_rows(const lk_task *task, const lk_graph *forward) {
+  return task->output_sets[0] ? lk_dim(forward, first_output(forward), 0) : forward->share.rows;
 }
 
-lk_status lk_targets_of(const lk_task *task, const lk_graph *forward, int64_t rows,
-                        lk_targets *out) {
+lk_status lk_targets_of(const lk_task *task, const lk_graph *forward, lk_targets *out) {
+  int64_t rows = labelled_rows(task, forward);
   lk_value output = first_output(forward);
   const lk_type *type = &lk_info(forward, output)->type;
   LK_REQUIRE(type->dtype == LK_F32, "the loss needs a float32 output, not %s",
@@ -56,6 +62,8 @@ lk_status lk_targets_of(const lk_task *task, const lk_graph *forward, int64_t ro
     out->shape = LK_SHAPE(1);
     return LK_OK;
   }
+  LK_REQUIRE(!task->output_sets[0] || task->settings->loss == LK_CROSS_ENTROPY,
+             "only cross-entropy takes a ragged output: pool or pad it");
   out->shape.dims[0] /= rows;
   if (task->settings->loss == LK_CROSS_ENTROPY) {
     int axis = class_axis(type->shape.rank);
@@ -80,15 +88,15 @@ static void fetch(lk_graph *g, const char *name, lk_value value) {
 }
 
 /* Replaces the model's output by the terms of the loss, and for scoring classes, the hits. */
-static void add_terms(const lk_task *task, lk_graph *g, int64_t rows) {
+static void add_terms(const lk_task *task, lk_graph *g) {
+  int64_t rows = labelled_rows(task, g);
   const lk_settings *settings = task->settings;
   lk_value output = first_output(g);
   g->result_count--;
   lk_graph_scope(g, "loss");
   if (settings->loss == LK_MODEL_LOSS) {
-    /* Each sample counts as one target, since the terms need not grow in step with the samples. */
-    lk_value terms = own_terms(g, output);
-    fetch(g, LK_LOSS_RESULT, lk_scale(g, terms, (double)rows / (double)lk_size_of(g, terms)));
+    /* Each sample counts as one target, so the replicas' losses are weighted by their rows. */
+    fetch(g, LK_LOSS_RESULT, lk_scale(g, output, (double)rows));
     return;
   }
   bool by_class = settings->loss == LK_CROSS_ENTROPY;
@@ -128,22 +136,25 @@ static lk_status add_gradients(lk_graph *g) {
   return lk_graph_status(g);
 }
 
-static lk_status mark_dropouts(const lk_task *task, lk_graph *forward, int64_t rows) {
+static lk_status mark_dropouts(const lk_task *task, lk_graph *forward, lk_step_size size) {
   if (forward->random_streams == 0 || task->fixed_rows) return LK_OK;
   lk_arena scratch = {0};
   lk_graph *doubled = NULL;
-  lk_status status = lk_build_forward(task, 2 * rows, &scratch, &doubled);
-  if (status == LK_OK) lk_mark_growing_dropouts(forward, doubled, rows);
+  size.share = (lk_batch_share){0, 2 * size.share.rows, 2 * size.share.total};
+  lk_status status = lk_build_forward(task, &size, &scratch, &doubled);
+  if (status == LK_OK) lk_mark_growing_dropouts(forward, doubled);
   lk_arena_free(&scratch);
   /* A model that cannot take twice the rows has nothing that grows with them. */
   return status == LK_INVALID ? LK_OK : status;
 }
 
-lk_status lk_build_step(const lk_task *task, int64_t rows, lk_arena *arena, lk_graph **out) {
-  LK_TRY(lk_build_forward(task, rows, arena, out));
-  LK_TRY(mark_dropouts(task, *out, rows));
-  if (task->mode != LK_PREDICTING) add_terms(task, *out, rows);
-  LK_TRY(lk_track_samples(out, rows, task->allows_mixing));
+lk_status lk_build_step(const lk_task *task, const lk_step_size *size, lk_arena *arena,
+                        lk_graph **out) {
+  LK_TRY(lk_build_forward(task, size, arena, out));
+  LK_TRY(mark_dropouts(task, *out, *size));
+  LK_TRY(lk_sum_globally(out, task->model, task->global_sums));
+  LK_TRY(lk_place_masks(out));
+  if (task->mode != LK_PREDICTING) add_terms(task, *out);
   LK_TRY(lk_raise(out));
   lk_graph *g = *out;
   lk_graph_scope(g, "loss");

@@ -1,7 +1,6 @@
 #include "trainer/task.h"
 
-#include "executor/passes/passes.h"
-#include "ops/ops.h"
+#include "ops/sequences.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -27,14 +26,36 @@ static lk_status find_array(checker *self, const char *name, const lk_tensor **o
   const lk_shape *shape = &array->tensor.type.shape;
   LK_REQUIRE(shape->rank > 0 && shape->dims[0] > 0, "'%s' is %s, and so has no samples", name,
              LK_SHOW(*shape));
-  int64_t *samples = &self->task->sampler.samples;
-  if (!self->first_array) *samples = shape->dims[0];
-  if (!self->first_array) self->first_array = name;
-  LK_REQUIRE(shape->dims[0] == *samples, "'%s' has %" PRId64 " samples, but '%s' has %" PRId64,
-             name, shape->dims[0], self->first_array, *samples);
   *out = &array->tensor;
   self->task->fingerprint = lk_fingerprint(*out, self->task->fingerprint);
   return LK_OK;
+}
+
+static lk_status count_samples(checker *self, const char *name, int64_t count) {
+  int64_t *samples = &self->task->sampler.samples;
+  if (!self->first_array) *samples = count;
+  if (!self->first_array) self->first_array = name;
+  LK_REQUIRE(count == *samples, "'%s' has %" PRId64 " samples, but '%s' has %" PRId64, name, count,
+             self->first_array, *samples);
+  return LK_OK;
+}
+
+/* An array has a row for each sample, or for each row of `set`. */
+static lk_status count_rows(checker *self, const char *name, const lk_tensor *array,
+                            const lk_sequence_set *set) {
+  int64_t rows = array->type.shape.dims[0];
+  if (!set) return count_samples(self, name, rows);
+  LK_REQUIRE(rows == set->rows,
+             "'%s' has %" PRId64 " rows, but '%s" LK_OFFSETS_ENDING "' ends at %" PRId64, name,
+             rows, set->name, set->rows);
+  return LK_OK;
+}
+
+static lk_status bind_sequences(checker *self, const char *offsets, lk_sequence_set *set) {
+  LK_REQUIRE(self->data, "the input '%s' is ragged, so its size depends on --data", set->name);
+  LK_TRY(find_array(self, offsets, &set->offsets));
+  LK_TRY(lk_measure_sequences(set));
+  return count_samples(self, offsets, set->offsets->type.shape.dims[0] - 1);
 }
 
 /* One sample's dims, without those of 1, which say nothing about the order of the elements. */
@@ -67,9 +88,19 @@ static lk_status bind_input(checker *self, const lk_node *node, lk_feed *feed) {
   *feed = (lk_feed){node->name, {node->attrs.dtype, node->attrs.shape}, NULL};
   LK_REQUIRE(feed->type.shape.rank > 0, "the input '%s' is a scalar, but axis 0 must be the sample",
              feed->name);
-  if (feed->type.shape.dims[0] != LK_UNKNOWN) task->fixed_rows = feed->type.shape.dims[0];
+  size_t stem = lk_sequences_name_length(feed->name);
+  feed->set = lk_find_sequences(task, feed->name, stem ? stem : strlen(feed->name));
+  bool is_fixed = feed->type.shape.dims[0] != LK_UNKNOWN;
+  LK_REQUIRE(!is_fixed || !feed->set, "the input '%s' is ragged, so its axis 0 must be dynamic",
+             feed->name);
+  if (stem) {
+    feed->array = feed->set->offsets;
+    return LK_OK;
+  }
+  if (is_fixed) task->fixed_rows = feed->type.shape.dims[0];
   if (self->data) {
     LK_TRY(find_array(self, feed->name, &feed->array));
+    LK_TRY(count_rows(self, feed->name, feed->array, feed->set));
     return fit_input(feed);
   }
   lk_shape sample = squeezed(&feed->type.shape, 1);
@@ -97,9 +128,34 @@ static lk_status report(checker *self) {
   return lk_fail(LK_INVALID, "the data does not suit the model: %s", self->faults.text);
 }
 
+static lk_status bind_offsets(checker *self, lk_arena *arena) {
+  lk_task *task = self->task;
+  for (int i = 0; i < task->model->node_count; i++) {
+    const lk_node *node = task->model->nodes[i];
+    size_t stem = node->op == &lk_op_input ? lk_sequences_name_length(node->name) : 0;
+    if (stem == 0) continue;
+    LK_REQUIRE(task->set_count < LK_MAX_RAGGED_INPUTS, "the model has more than %d ragged inputs",
+               LK_MAX_RAGGED_INPUTS);
+    const char *name = lk_arena_format(arena, "%.*s", (int)stem, node->name);
+    task->sets = lk_arena_grow(arena, task->sets, (size_t)task->set_count, sizeof *task->sets);
+    LK_ALLOCATED(name && task->sets);
+    task->sets[task->set_count] = (lk_sequence_set){.name = name};
+    note(self, bind_sequences(self, node->name, &task->sets[task->set_count++]));
+  }
+  return report(self);
+}
+
+static lk_status bind_labels(checker *self) {
+  lk_task *task = self->task;
+  LK_TRY(find_array(self, "label", &task->labels));
+  /* With ragged inputs, the model's output decides how many there must be. */
+  return task->set_count ? LK_OK : count_rows(self, "label", task->labels, NULL);
+}
+
 static lk_status bind_arrays(checker *self, lk_arena *arena) {
   lk_task *task = self->task;
   const lk_graph *model = task->model;
+  LK_TRY(bind_offsets(self, arena));
   for (int i = 0; i < model->node_count; i++) {
     const lk_node *node = model->nodes[i];
     if (node->op != &lk_op_input || !is_read(model, node->outputs[0])) continue;
@@ -108,8 +164,8 @@ static lk_status bind_arrays(checker *self, lk_arena *arena) {
     note(self, bind_input(self, node, &task->inputs[task->input_count++]));
   }
   LK_REQUIRE(task->input_count > 0, "the model reads no input");
-  if (self->data && task->mode != LK_PREDICTING && task->settings->loss != LK_MODEL_LOSS)
-    note(self, find_array(self, "label", &task->labels));
+  if (self->data && task->mode != LK_PREDICTING && !lk_has_own_loss(task))
+    note(self, bind_labels(self));
   return report(self);
 }
 
@@ -168,7 +224,9 @@ static lk_status check_integer_input(const lk_feed *feed, const lk_graph *forwar
                       lk_path_of("it indexes a table of %" PRId64 " rows", rows).text);
 }
 
-static lk_status check_labels(lk_task *task, const lk_targets *targets) {
+static lk_status check_labels(checker *self, const lk_targets *targets) {
+  lk_task *task = self->task;
+  LK_TRY(count_rows(self, "label", task->labels, task->output_sets[0]));
   const lk_shape *shape = &task->labels->type.shape;
   lk_shape wanted = squeezed(&targets->shape, 0);
   lk_shape offered = squeezed(shape, 1);
@@ -186,50 +244,29 @@ static lk_status check_labels(lk_task *task, const lk_targets *targets) {
                       "a target must be finite");
 }
 
-/* Axis 0 of an output holds the samples only if it grows with them. */
-static lk_status check_outputs(const lk_task *task, const lk_graph *forward, const lk_graph *larger,
-                               int64_t more_rows) {
-  int64_t rows = lk_probe_rows(task);
-  for (int i = 0; i < forward->result_count; i++) {
-    const lk_result *result = &forward->results[i];
-    if (result->role != LK_FETCHED) continue;
-    lk_shape shape = lk_shape_of(forward, result->value);
-    lk_shape expected = shape;
-    expected.dims[0] = shape.dims[0] / rows * more_rows;
-    LK_REQUIRE(
-        shape.rank > 0 && shape.dims[0] % rows == 0 &&
-            lk_shape_equal(&expected, &lk_info(larger, larger->results[i].value)->type.shape),
-        "the output '%s' is %s for %" PRId64 " samples, but it must have them on axis 0%s",
-        result->name, LK_SHOW(shape), rows,
-        task->mode == LK_PREDICTING ? "" : "; if it is the loss itself, use --loss model");
-  }
-  return LK_OK;
-}
-
-static lk_status check_contents(checker *self, lk_arena *scratch) {
+static lk_status check_contents(checker *self, int replicas, lk_arena *arena, lk_arena *scratch) {
   lk_task *task = self->task;
   lk_graph *forward = NULL;
-  LK_TRY(lk_build_forward(task, lk_probe_rows(task), scratch, &forward));
-  int64_t more_rows = lk_probe_rows(task) + !task->fixed_rows;
-  lk_graph *larger = NULL;
-  LK_TRY(lk_build_forward(task, more_rows, scratch, &larger));
-  if (!task->allows_mixing) LK_TRY(lk_check_row_arithmetic(forward, larger));
-  if (task->mode == LK_PREDICTING || task->settings->loss != LK_MODEL_LOSS)
-    LK_TRY(check_outputs(task, forward, larger, more_rows));
+  LK_TRY(lk_probe_model(task, replicas, arena, scratch, &forward));
   lk_targets targets = {0};
-  if (task->mode != LK_PREDICTING)
-    LK_TRY(lk_targets_of(task, forward, lk_probe_rows(task), &targets));
+  if (task->mode != LK_PREDICTING) LK_TRY(lk_targets_of(task, forward, &targets));
   task->targets = lk_elements(&targets.shape);
-  if (task->labels) note(self, check_labels(task, &targets));
+  if (task->labels) note(self, check_labels(self, &targets));
   for (int i = 0; self->data && i < task->input_count; i++)
     if (!lk_is_float(task->inputs[i].type.dtype))
       note(self, check_integer_input(&task->inputs[i], forward));
   LK_TRY(report(self));
-  return lk_build_step(task, lk_probe_rows(task), scratch, &forward);
+  lk_step_size size = lk_probe_size(task, 0);
+  return lk_build_step(task, &size, scratch, &forward);
 }
 
-int64_t lk_probe_rows(const lk_task *task) {
-  return task->fixed_rows ? task->fixed_rows : 2;
+/* A loss looks at the first output alone. */
+static lk_status drop_other_outputs(lk_task *task, lk_arena *arena) {
+  lk_graph *model = lk_arena_copy(arena, task->model, sizeof *model);
+  LK_ALLOCATED(model);
+  model->result_count = 1;
+  task->model = model;
+  return LK_OK;
 }
 
 lk_status lk_task_init(lk_task *task, const lk_data *data, int replicas, lk_arena *arena) {
@@ -242,12 +279,13 @@ lk_status lk_task_init(lk_task *task, const lk_data *data, int replicas, lk_aren
                                                      settings->accumulate,
                                .seed = (uint64_t)settings->seed,
                                .shuffles = trains && !settings->no_shuffle};
-  task->allows_mixing = settings->per_replica || (replicas == 1 && settings->accumulate == 1);
+
   checker self = {.task = task, .data = data};
   LK_TRY(bind_arrays(&self, arena));
+  if (task->mode != LK_PREDICTING) LK_TRY(drop_other_outputs(task, arena));
   if (task->fixed_rows && !trains) task->sampler.batch = task->fixed_rows * replicas;
   lk_arena scratch = {0};
-  lk_status status = check_contents(&self, &scratch);
+  lk_status status = check_contents(&self, replicas, arena, &scratch);
   lk_arena_free(&scratch);
   return status;
 }

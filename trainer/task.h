@@ -4,7 +4,8 @@
 
 #include "data/data.h"
 #include "data/sampler.h"
-#include "runtime/graph.h"
+#include "executor/passes/mixing.h"
+#include "trainer/ragged.h"
 #include "trainer/settings.h"
 
 typedef enum lk_mode { LK_TRAINING, LK_SCORING, LK_PREDICTING } lk_mode;
@@ -20,13 +21,15 @@ typedef struct lk_feed {
   const char *name;
   lk_type type; /* With any dim 0. */
   const lk_tensor *array;
+  const lk_sequence_set *set; /* If it is ragged rows, or their offsets. */
 } lk_feed;
+
+enum { LK_MAX_RAGGED_INPUTS = 256 };
 
 typedef struct lk_task {
   const lk_graph *model;
   const lk_settings *settings;
   lk_mode mode;
-  bool allows_mixing;
 
   lk_sampler sampler;
   int parts;          /* That a batch is cut into. */
@@ -35,31 +38,58 @@ typedef struct lk_task {
   lk_feed *inputs;
   const lk_tensor *labels; /* NULL if the loss needs none. */
   bool ignores_labels;     /* Whether any is LK_IGNORED_LABEL. */
-  size_t targets;          /* The loss's terms per sample. */
+  size_t targets;          /* The loss's terms per sample, or per row of ragged labels. */
   uint64_t fingerprint;    /* Of the arrays that it reads. */
+
+  int set_count;
+  lk_sequence_set *sets;
+  const lk_extent *probe_extents[LK_PROBES];
+  const lk_sequence_set **output_sets; /* Per output: whose rows it has, or NULL. */
+  const lk_node_sums *global_sums;
 } lk_task;
+
+static inline bool lk_has_own_loss(const lk_task *task) {
+  return task->mode != LK_PREDICTING && task->settings->loss == LK_MODEL_LOSS;
+}
+
+/* What a step is built for. */
+typedef struct lk_step_size {
+  lk_batch_share share;
+  const lk_extent *extents; /* Per sequence set. */
+} lk_step_size;
 
 /* Fills in a task whose first three fields are set, for `replicas` in the job. Without data, it
  * only has shapes. Reports what is wrong with all the arrays at once. */
 lk_status lk_task_init(lk_task *task, const lk_data *data, int replicas, lk_arena *arena);
 
-/* A row count that shows all of the model's behaviour, and is cheap to plan. */
-int64_t lk_probe_rows(const lk_task *task);
+/* ---- probe.c ---- */
+
+/* One of LK_PROBES sizes that show all of the model's behaviour, and are cheap to plan. */
+lk_step_size lk_probe_size(const lk_task *task, int probe);
+
+/* The set named by the first `length` characters of `name`, or NULL. */
+lk_sequence_set *lk_find_sequences(const lk_task *task, const char *name, size_t length);
+
+/* Checks the outputs, and settles how samples that mix are brought together. `*out` is the model
+ * as it was, at the first probe size. */
+lk_status lk_probe_model(lk_task *task, int replicas, lk_arena *arena, lk_arena *scratch,
+                         lk_graph **out);
 
 /* ---- step.c ---- */
 
-/* The model alone, for `rows` samples. */
-lk_status lk_build_forward(const lk_task *task, int64_t rows, lk_arena *arena, lk_graph **out);
+/* The model alone. */
+lk_status lk_build_forward(const lk_task *task, const lk_step_size *size, lk_arena *arena,
+                           lk_graph **out);
 
-/* What a loss asks of the labels, given the model's first output for `rows` samples. */
+/* What a loss asks of the labels, given the model's first output. */
 typedef struct lk_targets {
-  lk_shape shape; /* Of one sample's. */
+  lk_shape shape; /* Of one sample's, or one ragged row's. */
   size_t classes; /* 0 unless they are class numbers. */
 } lk_targets;
-lk_status lk_targets_of(const lk_task *task, const lk_graph *forward, int64_t rows,
-                        lk_targets *out);
+lk_status lk_targets_of(const lk_task *task, const lk_graph *forward, lk_targets *out);
 
 /* The whole local step: for training, with the sum of the losses and the gradients as results. */
-lk_status lk_build_step(const lk_task *task, int64_t rows, lk_arena *arena, lk_graph **out);
+lk_status lk_build_step(const lk_task *task, const lk_step_size *size, lk_arena *arena,
+                        lk_graph **out);
 
 #endif

@@ -12,6 +12,7 @@
 typedef struct lk_binding {
   const char *name;
   lk_tensor tensor;
+  int64_t longest; /* For ragged rows and their offsets: the input keeps it in attrs.step. */
 } lk_binding;
 
 /* Binds the inputs, checks every shape again, expands sugar and folds constants. The result points
@@ -21,17 +22,13 @@ lk_status lk_specialize(const lk_graph *model, int binding_count, const lk_bindi
 
 /* A value that is only repeated per sample, such as learned queries, shows no path from an input.
  * This finds the dropouts of such values by their growth in `doubled`, the same model specialized
- * for twice the rows, and marks them for lk_track_samples(). */
-void lk_mark_growing_dropouts(lk_graph *graph, const lk_graph *doubled, int64_t rows);
+ * for twice the rows, and marks them for lk_place_masks(). */
+void lk_mark_growing_dropouts(lk_graph *graph, const lk_graph *doubled);
 
-/* Follows the `rows` samples from axis 0 of the inputs through the graph. It tells each dropout
- * where they are, and refuses a node that mixes them, unless that is allowed. With one row there
- * is nothing to mix, so a model must be checked with more. */
-lk_status lk_track_samples(lk_graph **graph, int64_t rows, bool allow_mixing);
+/* lk_sum_globally(), in mixing.h, comes here. */
 
-/* Refuses a node that computes with a number that depends on the rows, as x / len(x) does. `larger`
- * is the same model specialized for more. */
-lk_status lk_check_row_arithmetic(const lk_graph *graph, const lk_graph *larger);
+/* Tells each dropout where its samples are. */
+lk_status lk_place_masks(lk_graph **graph);
 
 /* Matches the forward graph against the ops that have better kernels than their parts. */
 lk_status lk_raise(lk_graph **graph);

@@ -6,10 +6,12 @@
 
 static lk_status bind(lk_rewrite *rewrite, int count, const lk_binding *bindings) {
   lk_node *node = &rewrite->node;
-  const lk_tensor *tensor = NULL;
+  const lk_binding *binding = NULL;
   for (int i = 0; i < count; i++)
-    if (strcmp(bindings[i].name, node->name) == 0) tensor = &bindings[i].tensor;
-  LK_REQUIRE(tensor, "nothing is given for the input '%s'", node->name);
+    if (strcmp(bindings[i].name, node->name) == 0) binding = &bindings[i];
+  LK_REQUIRE(binding, "nothing is given for the input '%s'", node->name);
+  const lk_tensor *tensor = &binding->tensor;
+  node->attrs.step = binding->longest;
   LK_TRY(lk_node_context(
       lk_require_type(&tensor->type, node->attrs.dtype, node->attrs.shape, "its data"), node));
   node->attrs.shape = tensor->type.shape;
@@ -34,6 +36,7 @@ lk_status lk_specialize(const lk_graph *model, int binding_count, const lk_bindi
   g->folding = true;
   g->training = training;
   for (const lk_node *node; (node = lk_rewrite_next(&rewrite));) {
+    int first = g->node_count;
     if (node->op == &lk_op_input) {
       LK_TRY(bind(&rewrite, binding_count, bindings));
     } else if (node->op == &lk_op_weight && g->as_written) {
@@ -43,7 +46,10 @@ lk_status lk_specialize(const lk_graph *model, int binding_count, const lk_bindi
     } else {
       lk_rewrite_keep(&rewrite);
     }
+    for (int i = first; i < g->node_count; i++)
+      g->nodes[i]->origin = node->place;
   }
+  g->forms = rewrite.map;
   g->folding = false;
   lk_rewrite_keep_results(&rewrite);
   return lk_rewrite_end(&rewrite, out);
