@@ -43,6 +43,11 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   endforeach()
 endif()
 
+add_test(NAME two_towers
+  COMMAND sh -c "rm -rf two_towers.run && $<TARGET_FILE:two_towers> two_towers.run")
+set_tests_properties(two_towers PROPERTIES ENVIRONMENT CUDA_VISIBLE_DEVICES=-1
+  PASS_REGULAR_EXPRESSION "after training: 0\\.9" FAIL_REGULAR_EXPRESSION "Sanitizer")
+
 set(prefix ${CMAKE_CURRENT_BINARY_DIR}/installed)
 add_test(NAME install COMMAND ${CMAKE_COMMAND} --install ${PROJECT_BINARY_DIR} --prefix ${prefix})
 add_test(NAME installed_command_starts COMMAND ${prefix}/${CMAKE_INSTALL_BINDIR}/lockstep --version)

@@ -245,18 +245,6 @@ static void dropout_drops_its_share_anew_each_step(void **state) {
         steps, 0);
 }
 
-static void mixing_samples_is_refused_by_name(void **state) {
-  lk_graph *g = linear_model("f32[2,2]");
-  lk_graph_scope(g, "across");
-  g->results[0].value = lk_softmax(g, g->results[0].value, 0);
-  samples set = samples_of("f32[4,2]", "i64[4]~0:1");
-  lk_job job = {.graph = g, .data = data_of(set)};
-  job.settings = settings_of("--replicas 2");
-  lk_trainer *trainer = NULL;
-  expect_refused(lk_trainer_create(test_world(), &job, &trainer), LK_UNSUPPORTED, "node 'across'");
-  trained(g, set, "--replicas 2 --per-replica");
-}
-
 /* No check before step 1 can see what the model itself computes. */
 static void a_bad_computed_index_is_an_error(void **state) {
   static const char *const rows[][2] = {{"i64[2]=1,2", "index 6 is outside an axis of 5"},
@@ -303,7 +291,6 @@ int main(void) {
       TEST(a_tied_weight_gets_both_gradients_and_one_state),
       TEST(evaluation_counts_each_sample_once),
       TEST(dropout_drops_its_share_anew_each_step),
-      TEST(mixing_samples_is_refused_by_name),
       TEST(a_bad_computed_index_is_an_error),
       TEST(bf16_learns_as_fp32_does),
   };

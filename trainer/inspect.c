@@ -176,11 +176,13 @@ static lk_status lower_and_capture(lk_graph **graph, const void *context) {
 /* A plan keeps no graph, so the described one is compiled again. */
 static lk_status draw_with_step(inspection *self, const char *path) {
   const lk_replica *replica = &self->engine.replicas[0];
-  const struct lk_cached_plan *cached = &replica->plans[replica->plan_count - 1];
+  const lk_cached_plan *cached = &replica->plans[replica->plan_count - 1];
   lk_graph *step = NULL;
   lk_graph *lowered = NULL;
   lk_plan *plan = NULL;
-  LK_TRY(lk_build_step(&self->task, cached->duty.rows, &self->scratch, &step));
+  lk_step_size size = lk_probe_size(&self->task, 0);
+  size.share = (lk_batch_share){0, cached->duty.rows, cached->duty.rows};
+  LK_TRY(lk_build_step(&self->task, &size, &self->scratch, &step));
   LK_TRY(lk_compile_by(step, lower_and_capture, &(capture){&cached->duty, &lowered},
                        cached->plan->target, &plan));
   lk_plan_destroy(plan);

@@ -1,4 +1,4 @@
-/* What a task learns from its model by specializing it for two and three samples. */
+/* What a task learns from its model by specializing it for two small counts of samples. */
 #include "trainer/task.h"
 
 #include "ops/sequences.h"
@@ -7,8 +7,9 @@
 #include <string.h>
 
 lk_step_size lk_probe_size(const lk_task *task, int probe) {
-  int64_t rows = task->fixed_rows ? task->fixed_rows : 2 + probe;
-  return (lk_step_size){{0, rows, task->fixed_rows ? rows : 5}, task->probe_extents[probe]};
+  lk_batch_share share = {0, task->probe_rows + probe, task->probe_rows + LK_PROBES};
+  if (task->fixed_rows) share.rows = share.total = task->fixed_rows;
+  return (lk_step_size){share, task->probe_extents[probe]};
 }
 
 static bool have_same_offsets(const lk_sequence_set *a, const lk_sequence_set *b) {
@@ -142,7 +143,14 @@ lk_status lk_probe_model(lk_task *task, int replicas, lk_arena *arena, lk_arena 
                          lk_graph **out) {
   lk_graph *probes[LK_PROBES];
   LK_TRY(choose_extents(task, arena));
-  LK_TRY(build_probes(task, scratch, probes));
+  task->probe_rows = 2;
+  lk_status status = build_probes(task, scratch, probes);
+  /* Some need more, as one does that takes the best k of a batch. */
+  if (status == LK_INVALID) {
+    task->probe_rows = LK_MAX(LK_MIN(task->sampler.batch, task->sampler.samples), 2);
+    status = build_probes(task, scratch, probes);
+  }
+  LK_TRY(status);
   note_length_needs(task, probes[0]);
   LK_TRY(check_outputs(task, probes, arena));
   LK_TRY(check_shorter_sequences(task, probes[0]));

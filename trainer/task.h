@@ -43,6 +43,7 @@ typedef struct lk_task {
 
   int set_count;
   lk_sequence_set *sets;
+  int64_t probe_rows;
   const lk_extent *probe_extents[LK_PROBES];
   const lk_sequence_set **output_sets; /* Per output: whose rows it has, or NULL. */
   const lk_node_sums *global_sums;

@@ -92,6 +92,12 @@ static void a_decoder_matches(void **state) {
   check_model(ranks_of(state), small_decoder(), padded_tokens());
 }
 
+static void ragged_models_match(void **state) {
+  check_model(ranks_of(state), sequence_classifier(LK_LONGEST), ragged_tokens(SAMPLES, 9, false));
+  expect_ok(lk_remove_tree(test_path("cpu")));
+  check_model(ranks_of(state), sequence_tagger(), ragged_tokens(SAMPLES, 9, true));
+}
+
 static void clipping_and_accumulation_match(void **state) {
   save_job(small_decoder(), padded_tokens());
   train(WITHOUT_MPIRUN, "cpu", "--device cpu --clip-norm 0.2 --accumulate 3");
@@ -215,6 +221,7 @@ int main(void) {
       ON_ONE_AND_TWO("parity", a_residual_net_matches),
       ON_ONE_AND_TWO("parity", an_se_resnext_matches),
       ON_ONE_AND_TWO("parity", a_decoder_matches),
+      ON_ONE_AND_TWO("parity", ragged_models_match),
       IN_PART("ranks", two, clipping_and_accumulation_match),
       IN_PART("ranks", two, unsynced_batch_norm_matches),
       ON_ONE_AND_TWO("resume", every_precision_resumes_bit_for_bit),

@@ -77,6 +77,7 @@ void save_job(const lk_graph *graph, samples set) {
   expect_ok(lk_graph_save(graph, LK_FOR_TRAINING, test_path("model.onnx")));
   write_npy(test_path("data/x.npy"), &set.x);
   if (set.labels.data) write_npy(test_path("data/label.npy"), &set.labels);
+  if (set.offsets.data) write_npy(test_path("data/x.offsets.npy"), &set.offsets);
 }
 
 history history_of(const char *run) {

@@ -148,3 +148,53 @@ lk_graph *decoder(decoder_size size) {
   lk_output(g, "logits", lk_linear(g, normed(g, "final", "norm", x), tokens, LK_NO_VALUE));
   return g;
 }
+
+/* ---- Ragged ---- */
+
+enum { TOKEN_KINDS = 21, TOKEN_WIDTH = 8, TOKEN_CLASSES = 3 };
+
+static lk_ragged embedded_tokens(lk_graph *g) {
+  lk_ragged x = lk_ragged_input(g, "x", LK_I64, LK_SHAPE(LK_UNKNOWN));
+  lk_value table =
+      lk_parameter(g, "table", LK_SHAPE(TOKEN_KINDS, TOKEN_WIDTH), (lk_init){.deviation = 1});
+  x.rows = lk_dropout(g, lk_gather(g, table, x.rows, 0), 0.2);
+  return x;
+}
+
+lk_graph *sequence_classifier(int64_t length) {
+  lk_graph *g = new_graph();
+  lk_ragged x = embedded_tokens(g);
+  lk_value padded = lk_sequence_pad(g, x, lk_scalar(g, LK_F32, 0.5), length, NULL);
+  lk_value parts[] = {LK_NO_VALUE, LK_NO_VALUE, LK_NO_VALUE};
+  parts[0] = lk_reduce_mean(g, lk_dropout(g, padded, 0.1), 1, (int[]){1}, false);
+  x.rows = lk_tanh(g, dense(g, "token", x.rows, TOKEN_WIDTH));
+  parts[1] = lk_sequence_pool(g, x, LK_POOL_MEAN);
+  parts[2] = lk_sequence_pool(g, x, LK_POOL_LAST);
+  lk_output(g, "logits", dense(g, "head", lk_concat(g, 3, parts, 1), TOKEN_CLASSES));
+  return g;
+}
+
+lk_graph *sequence_tagger(void) {
+  lk_graph *g = new_graph();
+  lk_ragged x = embedded_tokens(g);
+  lk_value lengths = LK_NO_VALUE;
+  lk_value padded = lk_sequence_pad(g, x, lk_scalar(g, LK_F32, 0), LK_AT_LEAST_LONGEST, &lengths);
+  lk_value context = lk_reduce_sum(g, padded, 1, (int[]){1}, true);
+  lk_ragged seen = lk_sequence_unpad(g, lk_tanh(g, lk_mul(g, padded, context)), lengths);
+  lk_value rows = lk_dropout(g, lk_add(g, seen.rows, x.rows), 0.1);
+  lk_output(g, "logits", dense(g, "head", rows, TOKEN_CLASSES));
+  return g;
+}
+
+samples ragged_tokens(int64_t count, int64_t longest, bool labels_each_token) {
+  samples set = {.offsets =
+                     random_tensor((lk_type){LK_I64, LK_SHAPE(count + 1)}, 0, (double)longest, 5)};
+  int64_t *offsets = set.offsets.data;
+  offsets[0] = offsets[2] = 0;
+  for (int64_t i = 1; i <= count; i++)
+    offsets[i] += offsets[i - 1];
+  set.x = random_tensor((lk_type){LK_I64, LK_SHAPE(offsets[count])}, 0, TOKEN_KINDS - 1, 6);
+  lk_shape labels = LK_SHAPE(labels_each_token ? offsets[count] : count);
+  set.labels = random_tensor((lk_type){LK_I64, labels}, 0, TOKEN_CLASSES - 1, 7);
+  return set;
+}

@@ -21,6 +21,12 @@ typedef struct decoder_size {
 } decoder_size;
 lk_graph *decoder(decoder_size size);
 
+/* On ragged tokens, with dropout. The classifier also takes a mean over its padding. */
+lk_graph *sequence_classifier(int64_t length);
+lk_graph *sequence_tagger(void);
+/* The second sequence is empty. */
+samples ragged_tokens(int64_t count, int64_t longest, bool labels_each_token);
+
 /* ---- Layers, whose weights' names start with `name` ---- */
 
 typedef struct convolution {

@@ -22,6 +22,9 @@ lk_data *data_of(samples set) {
   const lk_type *type = &set.labels.type;
   if (set.labels.data)
     expect_ok(lk_data_add_array(data, "label", type->dtype, type->shape, set.labels.data));
+  type = &set.offsets.type;
+  if (set.offsets.data)
+    expect_ok(lk_data_add_array(data, "x.offsets", type->dtype, type->shape, set.offsets.data));
   return data;
 }
 

@@ -5,9 +5,9 @@
 
 #include "tests/support/notation.h"
 
-/* The input is named "x", and the labels may be zeroed. */
+/* The input is named "x", and its offsets and the labels may be zeroed. */
 typedef struct samples {
-  lk_tensor x, labels;
+  lk_tensor x, labels, offsets;
 } samples;
 
 samples samples_of(const char *x, const char *labels);
