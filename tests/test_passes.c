@@ -93,6 +93,113 @@ static lk_value bump(lk_graph *g, const lk_value *x) {
   return lk_mul(g, x[0], lk_exp(g, lk_neg(g, lk_mul(g, x[0], x[0]))));
 }
 
+static lk_value plus(lk_graph *g, lk_value x, double number) {
+  return lk_add(g, x, lk_number(g, x, number));
+}
+
+static lk_value mean_along(lk_graph *g, lk_value x, int axis) {
+  return lk_reduce_mean(g, x, 1, &axis, true);
+}
+
+static lk_value root_mean(lk_graph *g, lk_value a, lk_value b, int axis) {
+  return lk_sqrt(g, plus(g, mean_along(g, lk_mul(g, a, b), axis), 0.25));
+}
+
+static lk_value spelled_rms_norm(lk_graph *g, const lk_value *x) {
+  lk_value root = root_mean(g, x[0], x[0], -1);
+  return lk_mul(g, x[1], lk_mul(g, x[0], lk_div(g, lk_number(g, root, 1), root)));
+}
+
+static lk_value scaled_by_another_root(lk_graph *g, const lk_value *x) {
+  return lk_div(g, x[0], root_mean(g, x[1], x[1], -1));
+}
+
+static lk_value centred_and_normed(lk_graph *g, lk_value x, int mean_axis, int axis) {
+  lk_value centred = lk_sub(g, x, mean_along(g, x, mean_axis));
+  return lk_div(g, centred, root_mean(g, centred, centred, axis));
+}
+
+static lk_value spelled_layer_norm(lk_graph *g, const lk_value *x) {
+  return lk_add(g, lk_mul(g, centred_and_normed(g, x[0], -1, -1), x[1]), x[2]);
+}
+
+static lk_value norm_of_channels(lk_graph *g, const lk_value *x) {
+  return centred_and_normed(g, x[0], 1, 1);
+}
+
+/* Only its second half is a norm, so the difference stays. */
+static lk_value centred_on_another_axis(lk_graph *g, const lk_value *x) {
+  return centred_and_normed(g, x[0], 1, -1);
+}
+
+static lk_value gated_by_erf(lk_graph *g, lk_value x, double divisor) {
+  lk_value gate = plus(g, lk_erf(g, lk_div(g, x, lk_number(g, x, divisor))), 1);
+  return lk_scale(g, lk_mul(g, x, gate), 0.5);
+}
+
+static lk_value gated_by_tanh(lk_graph *g, lk_value x, double cubed) {
+  lk_value cubic = lk_add(g, x, lk_scale(g, lk_mul(g, lk_mul(g, x, x), x), cubed));
+  lk_value gate = plus(g, lk_tanh(g, lk_scale(g, cubic, sqrt(2 / M_PI))), 1);
+  return lk_mul(g, lk_scale(g, x, 0.5), gate);
+}
+
+static lk_value spelled_gelu(lk_graph *g, const lk_value *x) {
+  return gated_by_erf(g, x[0], M_SQRT2);
+}
+
+static lk_value wider_gelu(lk_graph *g, const lk_value *x) {
+  return gated_by_erf(g, x[0], 1.4143);
+}
+
+static lk_value spelled_gelu_tanh(lk_graph *g, const lk_value *x) {
+  return gated_by_tanh(g, x[0], 0.044715);
+}
+
+static lk_value steeper_gelu_tanh(lk_graph *g, const lk_value *x) {
+  return gated_by_tanh(g, x[0], 0.045);
+}
+
+/* As PyTorch exports it. A diagonal of -1 hides the whole first row. */
+static lk_value guarded_attention(lk_graph *g, const lk_value *x, int64_t diagonal) {
+  lk_value zero = lk_scalar(g, LK_F32, 0);
+  lk_value visible = lk_lower_triangle(g, 5, 5, diagonal);
+  lk_value mask = lk_where(g, visible, zero, lk_scalar(g, LK_F32, -INFINITY));
+  lk_value weights = lk_softmax(g, lk_add(g, scores_of(g, x), mask), -1);
+  lk_value is_nan = lk_equal(g, lk_equal(g, weights, weights), lk_scalar(g, LK_BOOL, 0));
+  return lk_matmul(g, lk_where(g, is_nan, zero, weights), x[2]);
+}
+
+static lk_value needlessly_guarded_attention(lk_graph *g, const lk_value *x) {
+  return guarded_attention(g, x, 0);
+}
+
+/* The row that sees nothing adds nothing, so the others' results are the whole. */
+static void a_wholly_masked_row_has_no_gradient(void **state) {
+  value_list inputs = parse_tensors("f32[1,1,5,8] f32[1,1,5,8] f32[1,1,5,8]", LK_F32);
+  value_list results[2];
+  for (int guards = 0; guards < 2; guards++) {
+    lk_graph *g = new_graph();
+    lk_value x[MOST_VALUES];
+    add_inputs(g, &inputs, x);
+    lk_value y = guards ? guarded_attention(g, x, -1) : LK_NO_VALUE;
+    if (!guards) {
+      lk_value visible = lk_slice(g, lk_lower_triangle(g, 5, 5, -1), 0, 1, 5, 1);
+      lk_value scores = lk_slice(g, scores_of(g, x), 2, 1, 5, 1);
+      scores = lk_where(g, visible, scores, lk_scalar(g, LK_F32, -INFINITY));
+      lk_value rest = lk_matmul(g, lk_softmax(g, scores, -1), x[2]);
+      lk_value first = lk_expand(g, lk_scalar(g, LK_F32, 0), LK_SHAPE(1, 1, 1, 8));
+      y = lk_concat(g, 2, (lk_value[]){first, rest}, 2);
+    }
+    lk_output(g, "y", y);
+    value_list own = inputs;
+    lk_graph *step = specialized(g, &own);
+    expect_ok(lk_raise(&step));
+    add_gradients(step, &own);
+    results[guards] = run_reference(step, &own);
+  }
+  expect_same_values(&results[1], &results[0], 1e-6);
+}
+
 static void patterns_fire_and_near_misses_do_not(void **state) {
   static const char heads[] = "f32[2,3,5,8] f32[2,3,5,8] f32[2,3,5,8]";
   static const char image[] = "f32[3,5,4,4] f32[5] f32[5] f32[3,5,4,4]";
@@ -115,6 +222,18 @@ static void patterns_fire_and_near_misses_do_not(void **state) {
       {biased_product, "f32[2,4,4] f32[4,4] f32[2,4,4]", " add ", false},
       {biased_product, "f32[2,4,4] f32[4,4] f32[4,1]", " add ", true},
       {bump, "f32[3,37]", " neg ", false},
+      {spelled_rms_norm, "f32[3,4,9] f32[9]", " layer_norm_grad ", true},
+      {spelled_rms_norm, "f32[3,4,9] f32[9]", " mul ", false},
+      {spelled_rms_norm, "f32[3,4,9] f32[4,9]", " mul ", true},
+      {scaled_by_another_root, "f32[3,9] f32[3,9]", " layer_norm ", false},
+      {spelled_layer_norm, "f32[3,4,9] f32[9] f32[9]", " sum ", false},
+      {norm_of_channels, "f32[3,9,4]", " sum ", false},
+      {centred_on_another_axis, "f32[3,4,9]", " sum ", true},
+      {spelled_gelu, "f32[3,37]", " gelu_grad ", true},
+      {wider_gelu, "f32[3,37]", " gelu_grad ", false},
+      {spelled_gelu_tanh, "f32[3,37]", " gelu_tanh_grad ", true},
+      {steeper_gelu_tanh, "f32[3,37]", " gelu_tanh_grad ", false},
+      {needlessly_guarded_attention, heads, " attention_grad ", true},
   };
   for (size_t i = 0; i < LK_COUNT(rows); i++) {
     /* A GPU has fused attention in low precision only, so the ops are those of the last run. */
@@ -234,6 +353,7 @@ static void lanes_wait_only_for_what_they_touch(void **state) {
 int main(void) {
   const struct CMUnitTest tests[] = {
       TEST(patterns_fire_and_near_misses_do_not),
+      TEST(a_wholly_masked_row_has_no_gradient),
       TEST(random_graphs_keep_their_values),
       TEST(lanes_wait_only_for_what_they_touch),
   };

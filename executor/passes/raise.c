@@ -1,33 +1,29 @@
 /* Patterns in the forward graph. A node is taken over only if nothing else reads it. */
 #include "executor/passes/passes.h"
 
-#include "executor/passes/rewrite.h"
+#include "executor/passes/patterns.h"
 
 #include <math.h>
 #include <string.h>
 
-static bool same_shape(const lk_graph *g, lk_value a, lk_value b) {
-  return lk_shape_equal(&lk_info(g, a)->type.shape, &lk_info(g, b)->type.shape);
-}
-
 /* ---- Attention: softmax(q * k^T + causal mask) * v, with scalar factors anywhere before the mask
  * ---- */
 
-static bool is_scalar_constant(const lk_graph *g, lk_value value, double *out) {
+bool lk_is_scalar_constant(const lk_graph *g, lk_value value, double *out) {
   lk_tensor constant = lk_constant_of(g, value);
   if (!constant.data || lk_size(&constant) != 1) return false;
   *out = lk_get(&constant, 0);
   return true;
 }
 
-static lk_value without_factors(const lk_graph *g, lk_value value, double *scale) {
+lk_value lk_without_factors(const lk_graph *g, lk_value value, double *scale) {
   for (const lk_node *node; (node = lk_private_producer(g, value, NULL));) {
     bool multiplies = node->op == &lk_op_mul;
     if (!multiplies && node->op != &lk_op_div) break;
     double factor = 0;
-    int kept = multiplies && is_scalar_constant(g, node->inputs[0], &factor) ? 1 : 0;
-    if (!is_scalar_constant(g, node->inputs[1 - kept], &factor) ||
-        !same_shape(g, node->inputs[kept], value))
+    int kept = multiplies && lk_is_scalar_constant(g, node->inputs[0], &factor) ? 1 : 0;
+    if (!lk_is_scalar_constant(g, node->inputs[1 - kept], &factor) ||
+        !lk_same_shape(g, node->inputs[kept], value))
       break;
     *scale *= multiplies ? factor : 1 / factor;
     value = node->inputs[kept];
@@ -65,11 +61,11 @@ static lk_value without_causal_mask(const lk_graph *g, lk_value masked) {
   const lk_node *where = lk_private_producer(g, masked, &lk_op_where);
   for (int side = 0; side < 2; side++) {
     double fill = 0;
-    if (add && same_shape(g, add->inputs[side], masked) &&
+    if (add && lk_same_shape(g, add->inputs[side], masked) &&
         is_causal_mask(g, add->inputs[1 - side], masked, 0))
       return add->inputs[side];
-    if (where && same_shape(g, where->inputs[1 + side], masked) &&
-        is_scalar_constant(g, where->inputs[2 - side], &fill) && hides(fill) &&
+    if (where && lk_same_shape(g, where->inputs[1 + side], masked) &&
+        lk_is_scalar_constant(g, where->inputs[2 - side], &fill) && hides(fill) &&
         is_causal_mask(g, where->inputs[0], masked, 1 - side))
       return where->inputs[1 + side];
   }
@@ -89,11 +85,11 @@ static lk_value raise_attention(lk_graph *g, const lk_node *mix) {
   if (!softmax || !is_plain_batched_gemm(g, mix)) return LK_NO_VALUE;
   lk_value unmasked = without_causal_mask(g, softmax->inputs[0]);
   double scale = 1;
-  lk_value scores = without_factors(g, unmasked ? unmasked : softmax->inputs[0], &scale);
+  lk_value scores = lk_without_factors(g, unmasked ? unmasked : softmax->inputs[0], &scale);
   const lk_node *product = lk_private_producer(g, scores, &lk_op_gemm);
   if (!is_plain_batched_gemm(g, product)) return LK_NO_VALUE;
-  lk_value q = without_factors(g, product->inputs[0], &scale);
-  lk_value transposed_k = without_factors(g, product->inputs[1], &scale);
+  lk_value q = lk_without_factors(g, product->inputs[0], &scale);
+  lk_value transposed_k = lk_without_factors(g, product->inputs[1], &scale);
   if (!isnormal((float)scale) || scale < 0) return LK_NO_VALUE;
   return lk_attention(g, q, lk_move_axis(g, transposed_k, 2, 3), mix->inputs[1], scale,
                       unmasked != LK_NO_VALUE);
@@ -104,7 +100,7 @@ static lk_value raise_attention(lk_graph *g, const lk_node *mix) {
 static lk_value raise_residual(lk_graph *g, const lk_node *add) {
   const lk_node *best = NULL;
   lk_value inputs[LK_MAX_FIXED_INPUTS] = {LK_NO_VALUE};
-  for (int side = 0; side < 2 && same_shape(g, add->inputs[0], add->inputs[1]); side++) {
+  for (int side = 0; side < 2 && lk_same_shape(g, add->inputs[0], add->inputs[1]); side++) {
     const lk_node *norm = lk_private_producer(g, add->inputs[side], &lk_op_normalize);
     if (!norm || norm->attrs.relu || norm->inputs[4] || (best && best->place > norm->place))
       continue;
@@ -140,7 +136,12 @@ static lk_value raise_pointwise_conv(lk_graph *g, const lk_node *conv) {
 
 static lk_value raise_node(lk_graph *g, const lk_node *node) {
   if (node->op == &lk_op_gemm) return raise_attention(g, node);
-  if (node->op == &lk_op_add) return raise_residual(g, node);
+  if (node->op == &lk_op_where) return lk_raise_guarded_softmax(g, node);
+  if (node->op == &lk_op_add || node->op == &lk_op_mul || node->op == &lk_op_div) {
+    lk_value raised = lk_raise_row_norm(g, node);
+    if (!raised && node->op == &lk_op_add) return raise_residual(g, node);
+    return !raised && node->op == &lk_op_mul ? lk_raise_gelu(g, node) : raised;
+  }
   if (node->op == &lk_op_relu) return raise_relu(g, node);
   if (node->op == &lk_op_conv) return raise_pointwise_conv(g, node);
   return LK_NO_VALUE;
