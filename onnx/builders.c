@@ -97,3 +97,19 @@ lk_value lk_add_axis(lk_graph *g, lk_value x, int axis) {
 lk_value lk_drop_axis(lk_graph *g, lk_value x, int axis) {
   return lk_squeeze(g, x, 1, &axis);
 }
+
+lk_value lk_entry_of(lk_graph *g, lk_value x, int axis, int64_t index) {
+  return x ? lk_drop_axis(g, lk_slice(g, x, axis, index, index + 1, 1), axis) : LK_NO_VALUE;
+}
+
+lk_value lk_stack(lk_graph *g, int count, const lk_value *parts, int axis) {
+  lk_value *layers = lk_graph_alloc(g, (size_t)count, sizeof *layers);
+  for (int i = 0; layers && i < count; i++) {
+    if (lk_rank_of(g, parts[i]) < axis)
+      lk_graph_fail(g,
+                    lk_fail(LK_INVALID, "node '%s' stacks tensors that differ in rank", g->scope));
+    layers[i] = lk_add_axis(g, parts[i], axis);
+  }
+  if (!layers) return LK_NO_VALUE;
+  return count == 1 ? layers[0] : lk_concat(g, count, layers, axis);
+}

@@ -35,6 +35,12 @@ lk_value lk_positions(lk_graph *g, lk_dtype dtype, int64_t count, int64_t step);
 lk_value lk_add_axis(lk_graph *g, lk_value x, int axis);
 lk_value lk_drop_axis(lk_graph *g, lk_value x, int axis);
 
+/* Entry `index` of an axis, without that axis. It is absent if x is. */
+lk_value lk_entry_of(lk_graph *g, lk_value x, int axis, int64_t index);
+
+/* Joins tensors along a new axis. */
+lk_value lk_stack(lk_graph *g, int count, const lk_value *parts, int axis);
+
 /* Merges the axes from `begin` up to `end` into one. */
 lk_value lk_merge_axes(lk_graph *g, lk_value x, int begin, int end);
 

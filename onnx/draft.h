@@ -13,6 +13,8 @@ typedef struct lk_onnx_draft {
   char **names;      /* Per value. */
   bool *is_replaced; /* Per value: only frozen quantizers read it, so the file goes without it. */
   int spare_names;
+  char **captures; /* The names that subgraphs read. */
+  size_t capture_count;
   Pb__Graph proto;
 } lk_onnx_draft;
 

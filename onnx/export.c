@@ -1,6 +1,8 @@
 #include "onnx/onnx.h"
 
+#include "onnx/lower.h"
 #include "onnx/quantize.h"
+#include "onnx/subgraphs.h"
 #include "runtime/file.h"
 
 #include <jansson.h>
@@ -19,6 +21,17 @@ static lk_status check_output_name(const lk_onnx_draft *draft, const lk_result *
   return LK_OK;
 }
 
+/* Subgraphs are saved as they came, so the values that they capture must keep their names. */
+static lk_status name_captures(lk_onnx_draft *draft, const lk_node *node) {
+  const Pb__Node *proto = lk_unpack_node(node, &draft->arena);
+  LK_ALLOCATED(proto);
+  for (size_t i = lk_own_input_count(proto); i < proto->n_inputs; i++) {
+    draft->names[node->inputs[i]] = proto->inputs[i];
+    lk_onnx_append(draft, (void *)&draft->captures, &draft->capture_count, proto->inputs[i]);
+  }
+  return LK_OK;
+}
+
 /* Leaves keep their names, and an output gives its own to the value unless that has one. */
 static lk_status name_values(lk_onnx_draft *draft) {
   const lk_graph *graph = draft->graph;
@@ -30,6 +43,8 @@ static lk_status name_values(lk_onnx_draft *draft) {
     if (node->op == &lk_op_input || node->op == &lk_op_weight)
       draft->names[value] = (char *)node->name;
   }
+  for (int i = 0; i < graph->node_count; i++)
+    if (graph->nodes[i]->op == &lk_op_onnx) LK_TRY(name_captures(draft, graph->nodes[i]));
   for (int i = 0; i < graph->result_count; i++)
     LK_TRY(check_output_name(draft, &graph->results[i]));
   for (int i = 0; i < graph->result_count; i++)
@@ -104,9 +119,12 @@ static void add_output(lk_onnx_draft *draft, const lk_result *result) {
 }
 
 /* Dropout leaves its rate behind when it goes, and runtimes warn of each unread constant. */
-static lk_status drop_unread_constants(Pb__Graph *proto) {
+static lk_status drop_unread_constants(lk_onnx_draft *draft) {
+  Pb__Graph *proto = &draft->proto;
   json_t *read = json_object();
   int failed = !read;
+  for (size_t i = 0; i < draft->capture_count; i++)
+    failed |= json_object_set_new_nocheck(read, draft->captures[i], json_true());
   for (size_t i = 0; i < proto->n_outputs; i++)
     failed |= json_object_set_new_nocheck(read, proto->outputs[i]->name, json_true());
   for (size_t i = 0; i < proto->n_nodes; i++)
@@ -204,7 +222,7 @@ static lk_status write_model(lk_onnx_draft *draft, const char *path, size_t inli
   for (int i = 0; i < draft->graph->result_count; i++)
     add_output(draft, &draft->graph->results[i]);
   LK_ALLOCATED(!draft->out_of_memory);
-  if (draft->purpose == LK_FOR_INFERENCE) LK_TRY(drop_unread_constants(&draft->proto));
+  if (draft->purpose == LK_FOR_INFERENCE) LK_TRY(drop_unread_constants(draft));
 
   Pb__Model model = PB__MODEL__INIT;
   model.has_ir_version = true;

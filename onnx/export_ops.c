@@ -1,6 +1,7 @@
 /* The ONNX form of each op that the builder offers, as of opset 20. */
 #include "onnx/draft.h"
 #include "onnx/own_ops.h"
+#include "onnx/subgraphs.h"
 
 enum { BUILDER_OPSET = 20, ATTENTION_OPSET = 23, NOT_IN_ONNX = LK_NEWEST_OPSET + 1 };
 
@@ -221,7 +222,7 @@ static void switch_to_inference(Pb__Node *proto) {
 static void name_operands(lk_onnx_draft *draft, const lk_node *node, int output_count,
                           Pb__Node *proto) {
   int input_count = node->input_count;
-  while (input_count > 0 && !node->inputs[input_count - 1])
+  while (!lk_has_subgraphs(proto) && input_count > 0 && !node->inputs[input_count - 1])
     input_count--;
   proto->n_inputs = 0;
   proto->n_outputs = 0;
@@ -261,7 +262,11 @@ lk_status lk_onnx_add_node(lk_onnx_draft *draft, const lk_node *node) {
                                             : lk_onnx_copy(draft, &blank, sizeof blank);
   LK_ALLOCATED(proto);
   if (node->op == &lk_op_onnx) {
+    size_t own_inputs = lk_own_input_count(proto);
     name_operands(draft, node, node->output_count, proto);
+    proto->n_inputs = LK_MIN(proto->n_inputs, own_inputs);
+    if (draft->purpose == LK_FOR_INFERENCE)
+      LK_TRY(lk_edit_subgraphs(proto, &draft->arena, switch_to_inference));
   } else {
     LK_TRY(write_builder_node(draft, node, proto));
   }

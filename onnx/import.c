@@ -1,6 +1,7 @@
 #include "onnx/onnx.h"
 
 #include "onnx/lower.h"
+#include "onnx/subgraphs.h"
 #include "onnx/survey.h"
 #include "runtime/file.h"
 
@@ -82,23 +83,11 @@ static lk_status import_input(importer *self, const Pb__Value *input) {
 }
 
 static lk_status import_constant(importer *self, const Pb__Node *node) {
-  LK_REQUIRE(node->n_attributes == 1, "it must have one value");
-  Pb__Attribute *value = node->attributes[0];
-  lk_tensor tensor = {{.dtype = strstr(value->name, "int") ? LK_I64 : LK_F32}, NULL};
-  if (value->tensor) {
-    LK_TRY(lk_decode_tensor(value->tensor, &self->files, self->g->arena, &tensor));
-  } else if (strcmp(value->name, "value_int") == 0 || strcmp(value->name, "value_float") == 0) {
-    tensor.data = tensor.type.dtype == LK_I64 ? (void *)&value->integer : (void *)&value->real;
-  } else if (strcmp(value->name, "value_ints") == 0 || strcmp(value->name, "value_floats") == 0) {
-    tensor.type.shape =
-        LK_SHAPE((int64_t)(tensor.type.dtype == LK_I64 ? value->n_integers : value->n_reals));
-    tensor.data = tensor.type.dtype == LK_I64 ? (void *)value->integers : (void *)value->reals;
-  } else {
+  lk_tensor tensor;
+  LK_TRY(lk_decode_constant(node, &self->files, self->g->arena, &tensor));
+  if (tensor.type.dtype == LK_NO_DTYPE)
     return name_value(self, node->outputs[0], json_string("Constant with strings or sparse data"));
-  }
-  lk_value constant = value->tensor
-                          ? lk_graph_add_constant(self->g, &tensor.type, tensor.data)
-                          : lk_constant(self->g, tensor.type.dtype, tensor.type.shape, tensor.data);
+  lk_value constant = lk_graph_add_constant(self->g, &tensor.type, tensor.data);
   return name_value(self, node->outputs[0], json_integer(constant));
 }
 
@@ -139,8 +128,8 @@ static lk_status defer_node(importer *self, Pb__Node *node, const lk_value *inpu
 static lk_status import_node(importer *self, Pb__Node *node) {
   LK_REQUIRE(node->n_outputs > 0, "it has no output");
   self->g->scope = node->name[0] ? node->name : node->outputs[0];
-  if (lk_is_standard_domain(node->domain) && strcmp(node->op_type, "Constant") == 0)
-    return import_constant(self, node);
+  if (lk_is_constant_node(node)) return import_constant(self, node);
+  LK_TRY(lk_add_captures(node, self->g->arena));
   lk_value *ids = lk_arena_alloc(self->g->arena, node->n_inputs + node->n_outputs, sizeof *ids);
   LK_ALLOCATED(ids);
   for (size_t i = 0; i < node->n_inputs; i++)

@@ -15,6 +15,15 @@ const lk_onnx_op *const lk_onnx_tables[] = {
     lk_onnx_quantized_ops,
     lk_onnx_random_ops,
     lk_onnx_layer_ops,
+    lk_onnx_conv_ops,
+    lk_onnx_pool_ops,
+    lk_onnx_resize_ops,
+    lk_onnx_norm_ops,
+    lk_onnx_attention_ops,
+    lk_onnx_recurrent_ops,
+    lk_onnx_einsum_ops,
+    lk_onnx_control_ops,
+    lk_onnx_sequence_ops,
     NULL,
 };
 // clang-format on
@@ -34,18 +43,38 @@ Pb__Node *lk_unpack_node(const lk_node *node, lk_arena *arena) {
   return pb__node__unpack(&allocator, node->attrs.bytes, node->attrs.data);
 }
 
+lk_status lk_lower_node(lk_onnx_call *call) {
+  call->op = lk_find_onnx_op(call->proto);
+  if (!call->op) return lk_fail(LK_UNSUPPORTED, "the op %s is not supported", call->proto->op_type);
+  if (!lk_is_standard_domain(call->proto->domain)) call->opset = LK_NEWEST_OPSET;
+  LK_REQUIRE(lk_onnx_input(call, 0) || call->op->may_lack_input, "it has no input");
+  for (int i = 0; !call->op->takes_sequences && i < call->input_count; i++)
+    LK_REQUIRE(!lk_made_by(call->g, call->inputs[i], &lk_op_onnx_sequence), "it takes no sequence");
+  return call->op->lower(call);
+}
+
+lk_status lk_onnx_count_unrolled(const lk_onnx_call *call, int64_t more) {
+  enum { MOST_UNROLLED = 100000 };
+  call->g->unrolled += more;
+  if (call->g->unrolled <= MOST_UNROLLED) return LK_OK;
+  return lk_fail(LK_UNSUPPORTED, "the model's loops would be unrolled into over %d ONNX nodes",
+                 MOST_UNROLLED);
+}
+
 static void expand(lk_graph *g, const lk_node *node, lk_value *out) {
   const Pb__Node *proto = lk_unpack_node(node, g->arena);
   if (!proto) {
     lk_graph_fail(g, lk_fail(LK_NO_MEMORY, "out of memory"));
     return;
   }
-  int opset = lk_is_standard_domain(proto->domain) ? node->attrs.index : LK_NEWEST_OPSET;
-  lk_onnx_call call = {
-      g,  proto, lk_find_onnx_op(proto), opset, node->input_count, node->output_count, node->inputs,
-      out};
-  bool has_input = lk_onnx_input(&call, 0) || call.op->may_lack_input;
-  lk_status status = has_input ? call.op->lower(&call) : lk_fail(LK_INVALID, "it has no input");
+  lk_onnx_call call = {.g = g,
+                       .proto = proto,
+                       .opset = node->attrs.index,
+                       .input_count = node->input_count,
+                       .output_count = node->output_count,
+                       .inputs = node->inputs,
+                       .outputs = out};
+  lk_status status = lk_lower_node(&call);
   /* One of our own ops has refused, under a name that the file does not use. */
   if (g->error) g->error = lk_arena_format(g->arena, "in %s, %s", proto->op_type, g->error);
   lk_graph_fail(g, lk_context(status, "node '%s' (%s)", node->name, proto->op_type));
@@ -105,6 +134,14 @@ lk_status lk_onnx_axes(const lk_onnx_call *call, int index, const char *name, in
 
 lk_status lk_onnx_axis(const lk_onnx_call *call, int fallback, int rank, int *out) {
   return resolve_axis(lk_integer_attribute(call->proto, "axis", fallback), rank, out);
+}
+
+lk_status lk_onnx_choice(const lk_onnx_call *call, const char *name, const char *const *choices,
+                         int *out) {
+  const char *text = lk_text_attribute(call->proto, name, choices[0]);
+  for (*out = 0; choices[*out]; (*out)++)
+    if (strcmp(choices[*out], text) == 0) return LK_OK;
+  return lk_fail(LK_INVALID, "its %s, '%s', is not one of ONNX's", name, text);
 }
 
 lk_status lk_onnx_scalar(const lk_onnx_call *call, int index, const char *name, double *value) {

@@ -140,7 +140,7 @@ const lk_onnx_op lk_onnx_math_ops[] = {
     {"Mod", lower_mod, &lk_op_mod},
     {"Pow", lower_pow, &lk_op_pow},
     {"Gelu", lower_gelu, &lk_op_gelu},
-    {"Identity", lower_identity},
+    {"Identity", lower_identity, .takes_sequences = true},
     {"Sum", lower_variadic, &lk_op_add},
     {"Mean", lower_mean},
     {"Clip", lower_clip},

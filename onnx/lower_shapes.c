@@ -251,46 +251,25 @@ static lk_status lower_split(const lk_onnx_call *call) {
   return cut(call, axis, call->output_count, sizes.values, each, call->outputs);
 }
 
-static lk_status sequence_infer(lk_node *node, const lk_type *in, lk_type *out) {
-  *out = (lk_type){.dtype = LK_BOOL};
-  return LK_OK;
-}
-
-/* Stands for the list of its inputs until SequenceAt has picked from it; then nothing reads it. */
-static const lk_op_def sequence = {.name = "sequence",
-                                   .input_count = LK_VARIADIC,
-                                   .output_count = 1,
-                                   .traits = LK_LEAF,
-                                   .infer = sequence_infer};
-
 static lk_status lower_split_to_sequence(const lk_onnx_call *call) {
   int axis = 0;
   lk_integers sizes;
   LK_TRY(lk_onnx_axis(call, 0, lk_rank_of(call->g, call->inputs[0]), &axis));
   LK_TRY(lk_onnx_integers(call, 1, "split", &sizes));
-  if (!sizes.is_given && !lk_integer_attribute(call->proto, "keepdims", 1))
-    return lk_fail(LK_UNSUPPORTED, "keepdims=0 is not supported");
   bool is_list = lk_rank_of(call->g, lk_onnx_input(call, 1)) > 0;
   int64_t each = sizes.count == 1 && !is_list ? sizes.values[0] : 1;
   LK_REQUIRE(each > 0, "its pieces must not be empty");
   size_t count = is_list
                      ? (size_t)sizes.count
                      : lk_ceil_div((size_t)lk_dim(call->g, call->inputs[0], axis), (size_t)each);
-  LK_REQUIRE(count <= INT16_MAX, "it makes more than %d pieces", INT16_MAX);
+  LK_REQUIRE(count <= LK_MAX_SEQUENCE, "it makes more than %d pieces", LK_MAX_SEQUENCE);
   lk_value *pieces = lk_arena_alloc(call->g->arena, count, sizeof *pieces);
   LK_ALLOCATED(pieces);
   LK_TRY(cut(call, axis, (int)count, is_list ? sizes.values : NULL, each, pieces));
-  return lk_onnx_give(call, lk_emit(call->g, &sequence, NULL, (int)count, pieces));
-}
-
-static lk_status lower_sequence_at(const lk_onnx_call *call) {
-  const lk_node *list = lk_made_by(call->g, call->inputs[0], &sequence);
-  lk_integers position;
-  LK_TRY(lk_onnx_integers(call, 1, "position", &position));
-  LK_REQUIRE(list && position.count == 1, "it takes a sequence and one position");
-  size_t index = 0;
-  LK_TRY(lk_resolve_index(position.values[0], list->input_count, &index));
-  return lk_onnx_give(call, list->inputs[index]);
+  bool drops_axis = !sizes.is_given && !lk_integer_attribute(call->proto, "keepdims", 1);
+  for (size_t i = 0; drops_axis && i < count; i++)
+    pieces[i] = lk_drop_axis(call->g, pieces[i], axis);
+  return lk_onnx_give_sequence(call, (int)count, pieces);
 }
 
 const lk_onnx_op lk_onnx_shape_ops[] = {
@@ -313,6 +292,5 @@ const lk_onnx_op lk_onnx_shape_ops[] = {
     {"Trilu", lower_trilu},
     {"Split", lower_split, .has_many_outputs = true},
     {"SplitToSequence", lower_split_to_sequence},
-    {"SequenceAt", lower_sequence_at},
     {0},
 };

@@ -25,14 +25,31 @@ static void *allocate_within(void *context, size_t bytes) {
   return memory;
 }
 
-lk_status lk_unpack_model(lk_mapping file, lk_arena *arena, Pb__Model **out) {
-  LK_REQUIRE(file.bytes <= INT32_MAX, "it is over 2 GiB: export its weights as external data");
+/* `*out` is NULL for bytes that are no such message. */
+static lk_status unpack_within_limits(const ProtobufCMessageDescriptor *kind, const void *data,
+                                      size_t bytes, lk_arena *arena, ProtobufCMessage **out) {
   budget limit = {.arena = arena};
   ProtobufCAllocator allocator = {allocate_within, leave_to_arena, &limit};
-  *out = pb__model__unpack(&allocator, file.bytes, file.data);
+  *out = protobuf_c_message_unpack(kind, &allocator, bytes, data);
   LK_REQUIRE(limit.pieces <= LK_MAX_ONNX_PIECES, "it has more than %d names, lists and messages",
              LK_MAX_ONNX_PIECES);
   LK_ALLOCATED(!limit.ran_out);
+  return LK_OK;
+}
+
+lk_status lk_unpack_graph(ProtobufCBinaryData packed, lk_arena *arena, Pb__Graph **out) {
+  ProtobufCMessage *message = NULL;
+  LK_TRY(unpack_within_limits(&pb__graph__descriptor, packed.data, packed.len, arena, &message));
+  *out = (Pb__Graph *)message;
+  LK_REQUIRE(*out, "it is not a graph");
+  return LK_OK;
+}
+
+lk_status lk_unpack_model(lk_mapping file, lk_arena *arena, Pb__Model **out) {
+  LK_REQUIRE(file.bytes <= INT32_MAX, "it is over 2 GiB: export its weights as external data");
+  ProtobufCMessage *message = NULL;
+  LK_TRY(unpack_within_limits(&pb__model__descriptor, file.data, file.bytes, arena, &message));
+  *out = (Pb__Model *)message;
   LK_REQUIRE(*out && (*out)->graph, "it is not an ONNX file, or is cut short");
   LK_REQUIRE((*out)->graph->n_nodes <= LK_MAX_ONNX_NODES, "it has more than %d nodes",
              LK_MAX_ONNX_NODES);
@@ -146,5 +163,25 @@ lk_status lk_decode_tensor(const Pb__Tensor *proto, lk_external_data *files, lk_
   /* Half floats are listed as their bits. */
   lk_dtype stored = lk_is_half(out->type.dtype) ? LK_U16 : out->type.dtype;
   if (!is_raw) lk_convert(out->data, stored, listed.data, listed.type.dtype, lk_size(out));
+  return LK_OK;
+}
+
+lk_status lk_decode_constant(const Pb__Node *node, lk_external_data *files, lk_arena *arena,
+                             lk_tensor *out) {
+  LK_REQUIRE(node->n_attributes == 1, "it must have one value");
+  Pb__Attribute *value = node->attributes[0];
+  if (value->tensor) return lk_decode_tensor(value->tensor, files, arena, out);
+  const struct {
+    const char *name;
+    lk_tensor tensor;
+  } forms[] = {{"value_int", {{.dtype = LK_I64}, &value->integer}},
+               {"value_float", {{.dtype = LK_F32}, &value->real}},
+               {"value_ints", {{LK_I64, LK_SHAPE((int64_t)value->n_integers)}, value->integers}},
+               {"value_floats", {{LK_F32, LK_SHAPE((int64_t)value->n_reals)}, value->reals}}};
+  *out = (lk_tensor){0};
+  for (size_t i = 0; i < LK_COUNT(forms); i++)
+    if (strcmp(value->name, forms[i].name) == 0) *out = forms[i].tensor;
+  out->data = lk_arena_copy(arena, out->data, out->data ? lk_type_bytes(&out->type) : 0);
+  LK_ALLOCATED(out->data);
   return LK_OK;
 }

@@ -21,8 +21,10 @@ enum {
   LK_ATTRIBUTE_INTEGER = 2,
   LK_ATTRIBUTE_TEXT = 3,
   LK_ATTRIBUTE_TENSOR = 4,
+  LK_ATTRIBUTE_GRAPH = 5,
   LK_ATTRIBUTE_REALS = 6,
-  LK_ATTRIBUTE_INTEGERS = 7
+  LK_ATTRIBUTE_INTEGERS = 7,
+  LK_ATTRIBUTE_TEXTS = 8
 };
 enum { LK_DATA_IS_EXTERNAL = 1 };
 
@@ -34,6 +36,7 @@ enum { LK_MAX_ONNX_NODES = 500000, LK_MAX_ONNX_PIECES = 16000000 };
 
 /* Unpacks a whole file, which must have a graph and be within the limits. */
 lk_status lk_unpack_model(lk_mapping file, lk_arena *arena, Pb__Model **out);
+lk_status lk_unpack_graph(ProtobufCBinaryData packed, lk_arena *arena, Pb__Graph **out);
 
 /* LK_NO_DTYPE for a type that Lockstep lacks. */
 lk_dtype lk_dtype_from_onnx(int64_t code);
@@ -58,5 +61,13 @@ bool lk_is_training_norm(const Pb__Node *node);
  * refused if that is NULL. */
 lk_status lk_decode_tensor(const Pb__Tensor *proto, lk_external_data *files, lk_arena *arena,
                            lk_tensor *out);
+
+static inline bool lk_is_constant_node(const Pb__Node *node) {
+  return lk_is_standard_domain(node->domain) && strcmp(node->op_type, "Constant") == 0;
+}
+
+/* Likewise, a Constant node's value. Strings and sparse data give a tensor of LK_NO_DTYPE. */
+lk_status lk_decode_constant(const Pb__Node *node, lk_external_data *files, lk_arena *arena,
+                             lk_tensor *out);
 
 #endif

@@ -67,6 +67,7 @@ struct lk_graph {
   int random_streams;
   lk_batch_share share;
   const lk_value *forms; /* Right after specializing: what stands for each value of the model. */
+  int64_t unrolled;      /* How much work loops have been unrolled into. */
 
   /* What its source says of a loaded model; each may be NULL. */
   const char *objection;    /* Why training it would go wrong. */

@@ -326,10 +326,10 @@ static void shape_arithmetic_follows_the_batch(void **state) {
 
 static void all_missing_ops_are_in_one_message(void **state) {
   describe_layers("a = NonZero x; b = NonZero a; c = com.example:Relu b; d = Relu c; "
-                  "e = Constant value_string='text'; f where = MaxPool d; y = Add e where");
+                  "e = Constant value_string='text'; f where = Relu d; y = Add e where");
   expect_refused(load(), LK_UNSUPPORTED,
                  "not supported: NonZero, com.example.Relu, Constant with strings or sparse data, "
-                 "output 1 of MaxPool");
+                 "output 1 of Relu");
   assert_null(graph);
 }
 

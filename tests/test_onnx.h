@@ -5,7 +5,8 @@
  *
  * A tensor without elements counts up from 0. A node's operands are names, '-' for one left out, or
  * tensors, which become Constant nodes. Attributes are axis=1, alpha=0.5, perm=[1,0], reals=[1.0],
- * mode='text' or value=TENSOR. An op of another domain is DOMAIN:Op. */
+ * mode='text' or value=TENSOR. An op of another domain is DOMAIN:Op. A list of texts is
+ * names=(a,b). The statements from `begin` to `end NAME` are a subgraph, for body=@NAME. */
 #ifndef TESTS_TEST_ONNX_H
 #define TESTS_TEST_ONNX_H
 
@@ -18,6 +19,10 @@
 static lk_onnx_draft draft;
 static Pb__Model model;
 static lk_graph *graph;
+
+/* The graph that a subgraph interrupts, and the subgraphs so far, as attributes. */
+static Pb__Graph outer_proto;
+static Pb__Node subgraphs;
 
 #define APPEND(message, field, item)                                                               \
   lk_onnx_append(&draft, (void *)&(message)->field, &(message)->n_##field, item)
@@ -71,6 +76,13 @@ static Pb__Attribute parse_attribute(char *text) {
   if (text[0] == '\'') {
     text[strlen(text) - 1] = '\0';
     return (Pb__Attribute){.type = LK_ATTRIBUTE_TEXT, .text = text + 1};
+  }
+  if (text[0] == '@') return *lk_find_attribute(&subgraphs, text + 1);
+  if (text[0] == '(') {
+    Pb__Attribute list = {.type = LK_ATTRIBUTE_TEXTS};
+    for (char *item; (item = strtok_r(text, "(,)", &text));)
+      APPEND(&list, texts, item);
+    return list;
   }
   if (text[0] == '[') {
     lk_tensor list = parse_numbers(text);
@@ -137,8 +149,25 @@ static void add_node(char *first_output, char *rest) {
   APPEND(&draft.proto, nodes, node);
 }
 
+static void end_subgraph(const char *name) {
+  uint8_t *packed = test_memory(pb__graph__get_packed_size(&draft.proto), 1);
+  Pb__Attribute value = {.type = LK_ATTRIBUTE_GRAPH, .has_graph = true};
+  value.graph = (ProtobufCBinaryData){pb__graph__pack(&draft.proto, packed), packed};
+  lk_onnx_add_attribute(&draft, &subgraphs, name, value);
+  draft.proto = outer_proto;
+}
+
 static void add_statement(char *rest) {
   char *kind = next_word(&rest);
+  if (strcmp(kind, "begin") == 0) {
+    outer_proto = draft.proto;
+    draft.proto = (Pb__Graph)PB__GRAPH__INIT;
+    return;
+  }
+  if (strcmp(kind, "end") == 0) {
+    end_subgraph(next_word(&rest));
+    return;
+  }
   if (strchr(rest, '=')) {
     add_node(kind, rest);
     return;
@@ -159,6 +188,7 @@ static void describe(const char *text) {
   lk_arena_free(&draft.arena);
   draft = (lk_onnx_draft){.proto = PB__GRAPH__INIT};
   model = (Pb__Model)PB__MODEL__INIT;
+  subgraphs = (Pb__Node)PB__NODE__INIT;
   model.graph = &draft.proto;
   APPEND(&model, opsets, NEW(Pb__Opset, PB__OPSET__INIT));
   model.opsets[0]->has_version = true;

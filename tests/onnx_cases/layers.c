@@ -33,12 +33,10 @@ static const onnx_case cases[] = {
 
 static const onnx_case refusals[] = {
     {"Softmax f32[2] axis=4294967296", "outside rank 1"},
-    {"Conv f32[1,1,1,1,1] f32[1,1,1,1,1]", "1-D and 2-D only"},
     {"Conv f32[1,1,2] f32[1,1,1] strides=[0]", "out of range"},
     {"Conv f32[1,1,2] f32[1,1,1] pads=[1]", "1 entries, not 2"},
     {"Conv f32[1,1,2] f32[1,1,1] auto_pad='SAME'", "auto_pad"},
     {"MaxPool f32[1,1,2]", "no kernel_shape"},
-    {"Attention f32[1,1,1,1] f32[1,1,1,1] f32[1,1,1,1] bool[1,1]", "no mask", 23},
 };
 // clang-format on
 
