@@ -11,7 +11,7 @@ enum { MAGIC_BYTES = sizeof magic - 1, MAX_HEADER_BYTES = 10000 };
 static const char *const codes[LK_DTYPE_COUNT] = {
     [LK_F32] = "f4", [LK_F64] = "f8", [LK_F16] = "f2", [LK_I8] = "i1",
     [LK_U8] = "u1",  [LK_I16] = "i2", [LK_U16] = "u2", [LK_I32] = "i4",
-    [LK_U32] = "u4", [LK_I64] = "i8", [LK_BOOL] = "b1"};
+    [LK_U32] = "u4", [LK_I64] = "i8", [LK_U64] = "u8", [LK_BOOL] = "b1"};
 
 bool lk_is_npy(lk_mapping bytes) {
   return bytes.bytes >= MAGIC_BYTES && memcmp(bytes.data, magic, MAGIC_BYTES) == 0;
@@ -34,10 +34,8 @@ static lk_status parse_dtype(const char *text, lk_dtype *out) {
     *out = dtype;
     return LK_OK;
   }
-  return lk_fail(
-      LK_INVALID,
-      "its dtype '%.*s' is not supported: save floats, bools, or integers that int64 can hold",
-      length, text);
+  return lk_fail(LK_INVALID, "its dtype '%.*s' is not supported: save floats, integers or bools",
+                 length, text);
 }
 
 static lk_status parse_shape(const char *text, lk_shape *out) {

@@ -57,12 +57,13 @@ static lk_status lower_mod(const lk_onnx_call *call) {
       call, (truncates ? lk_fmod : lk_mod)(call->g, call->inputs[0], lk_onnx_input(call, 1)));
 }
 
-/* The result has the base's type, and our op takes floats only. */
+/* The result has the base's type, and our op takes two operands of one. */
 static lk_value any_power(lk_graph *g, lk_value base, lk_value exponent) {
   lk_dtype dtype = lk_dtype_of(g, base);
-  lk_dtype real = lk_is_float(dtype) ? dtype : LK_F64;
-  lk_value real_base = lk_cast(g, base, real);
-  return lk_cast(g, lk_pow(g, real_base, lk_cast(g, exponent, real)), dtype);
+  lk_dtype wide = lk_is_float(lk_dtype_of(g, exponent)) ? LK_F64 : LK_I64;
+  lk_dtype common = lk_is_float(dtype) ? dtype : wide;
+  lk_value common_base = lk_cast(g, base, common);
+  return lk_cast(g, lk_pow(g, common_base, lk_cast(g, exponent, common)), dtype);
 }
 
 /* Squares and cubes, which norms and GELU are spelled with, are far cheaper as products. */

@@ -23,16 +23,29 @@ REDUCTION(mean) {
   if (over->axis_count == 0) return x;
   if (lk_is_float(lk_dtype_of(g, x)))
     return lk_reduce_mean(g, x, over->axis_count, over->axes, true);
-  lk_value total = sum(g, lk_cast(g, x, LK_I64), over);
+  lk_value total = sum(g, lk_dtype_of(g, x) == LK_U64 ? x : lk_cast(g, x, LK_I64), over);
   size_t count = lk_size_of(g, x) / LK_MAX(lk_size_of(g, total), 1);
   return lk_div(g, total, lk_number(g, total, (double)count));
+}
+
+/* Our maximum and top-k lack uint64. Flipping the top bit maps it to int64 in order, and back. */
+static lk_value in_order_as(lk_graph *g, lk_value x, lk_dtype dtype) {
+  if (lk_dtype_of(g, x) == dtype) return x;
+  lk_value flipped = lk_bit_xor(g, lk_cast(g, x, LK_I64), lk_scalar(g, LK_I64, lk_lowest(LK_I64)));
+  return lk_cast(g, flipped, dtype);
+}
+
+static lk_value comparable(lk_graph *g, lk_value x) {
+  return lk_dtype_of(g, x) == LK_U64 ? in_order_as(g, x, LK_I64) : x;
 }
 
 REDUCTION(largest) {
   lk_dtype dtype = lk_dtype_of(g, x);
   if (lk_size_of(g, x) == 0)
     return lk_filled(g, dtype, reduced_shape(lk_shape_of(g, x), over), lk_lowest(dtype));
-  return over->axis_count ? lk_reduce_max(g, x, over->axis_count, over->axes, true) : x;
+  if (over->axis_count == 0) return x;
+  return in_order_as(g, lk_reduce_max(g, comparable(g, x), over->axis_count, over->axes, true),
+                     dtype);
 }
 
 REDUCTION(smallest) {
@@ -190,13 +203,14 @@ static lk_status lower_top_k(const lk_onnx_call *call) {
   LK_REQUIRE(k >= 0 && k <= (double)LK_MIN(dim, INT32_MAX),
              "k is %.15g, but must be from 0 to the axis' %" PRId64, k, dim);
   bool mirrors = !lk_integer_attribute(call->proto, "largest", 1);
-  lk_value rows = lk_move_axis(g, call->inputs[0], axis, -1);
+  lk_value rows = lk_move_axis(g, comparable(g, call->inputs[0]), axis, -1);
   if (mirrors) rows = lk_mirrored(g, rows);
   lk_value places = LK_NO_VALUE;
   lk_value best = k > 0 ? lk_top_k(g, rows, (int)k, &places) : lk_slice(g, rows, -1, 0, 0, 1);
   if (k == 0) places = lk_cast(g, best, LK_I64);
   if (call->output_count > 1) call->outputs[1] = lk_move_axis(g, places, -1, axis);
-  return lk_onnx_give(call, lk_move_axis(g, mirrors ? lk_mirrored(g, best) : best, -1, axis));
+  best = in_order_as(g, mirrors ? lk_mirrored(g, best) : best, lk_dtype_of(g, call->inputs[0]));
+  return lk_onnx_give(call, lk_move_axis(g, best, -1, axis));
 }
 
 /* ---- Running sums and products ---- */

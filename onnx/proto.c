@@ -57,8 +57,9 @@ lk_status lk_unpack_model(lk_mapping file, lk_arena *arena, Pb__Model **out) {
 }
 
 static const int32_t codes[LK_DTYPE_COUNT] = {
-    [LK_F32] = 1, [LK_U8] = 2,   [LK_I8] = 3,   [LK_U16] = 4,  [LK_I16] = 5,  [LK_I32] = 6,
-    [LK_I64] = 7, [LK_BOOL] = 9, [LK_F16] = 10, [LK_F64] = 11, [LK_U32] = 12, [LK_BF16] = 16};
+    [LK_F32] = 1,  [LK_U8] = 2,   [LK_I8] = 3,   [LK_U16] = 4,  [LK_I16] = 5,
+    [LK_I32] = 6,  [LK_I64] = 7,  [LK_BOOL] = 9, [LK_F16] = 10, [LK_F64] = 11,
+    [LK_U32] = 12, [LK_U64] = 13, [LK_BF16] = 16};
 
 lk_dtype lk_dtype_from_onnx(int64_t code) {
   for (lk_dtype dtype = LK_F32; dtype <= LK_BOOL; dtype++)
@@ -135,6 +136,7 @@ static lk_tensor listed_elements(const Pb__Tensor *proto, lk_dtype dtype) {
   case LK_I64:
     return (lk_tensor){{LK_I64, LK_SHAPE((int64_t)proto->n_int64_data)}, proto->int64_data};
   case LK_U32:
+  case LK_U64:
     return (lk_tensor){{LK_I64, LK_SHAPE((int64_t)proto->n_uint64_data)}, proto->uint64_data};
   default:
     return (lk_tensor){{LK_I32, LK_SHAPE((int64_t)proto->n_int32_data)}, proto->int32_data};

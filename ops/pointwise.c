@@ -12,9 +12,10 @@ static lk_status broadcast_inputs(const lk_node *node, const lk_type *in, lk_sha
   return LK_OK;
 }
 
-/* The operands from `first` on share the output's dtype. */
-static lk_status infer_from(int first, const lk_node *node, const lk_type *in, lk_type *out) {
+/* The operands from `first` on share the output's dtype. attrs.dtype marks uint64. */
+static lk_status infer_from(int first, lk_node *node, const lk_type *in, lk_type *out) {
   out->dtype = in[first].dtype;
+  node->attrs.dtype = out->dtype == LK_U64 ? LK_U64 : LK_NO_DTYPE;
   for (int i = first + 1; i < node->input_count; i++)
     LK_REQUIRE(in[i].dtype == out->dtype, "the operands are %s and %s: cast one of them",
                lk_dtype_name(out->dtype), lk_dtype_name(in[i].dtype));
@@ -63,11 +64,33 @@ static lk_status typed_infer(lk_node *node, const lk_type *in, lk_type *out) {
 
 /* ---- Chains ---- */
 
+static lk_formula without_sign(lk_formula formula) {
+  switch (formula) {
+  case LK_FORMULA_LESS:
+    return LK_FORMULA_UNSIGNED_LESS;
+  case LK_FORMULA_MAXIMUM:
+    return LK_FORMULA_UNSIGNED_MAXIMUM;
+  case LK_FORMULA_MINIMUM:
+    return LK_FORMULA_UNSIGNED_MINIMUM;
+  case LK_FORMULA_DIV:
+  case LK_FORMULA_FLOOR_DIVIDE:
+    return LK_FORMULA_UNSIGNED_DIV;
+  case LK_FORMULA_MOD:
+  case LK_FORMULA_FMOD:
+    return LK_FORMULA_UNSIGNED_MOD;
+  case LK_FORMULA_ABS:
+    return LK_FORMULA_COPY;
+  default:
+    return formula;
+  }
+}
+
 lk_chain lk_chain_of(const lk_node *node) {
   if (node->op == &lk_op_chain) return *(const lk_chain *)node->attrs.data;
   lk_chain chain = {.step_count = 1};
   bool to_bool = node->op == &lk_op_cast && node->attrs.dtype == LK_BOOL;
   chain.steps[0].formula = to_bool ? LK_FORMULA_NONZERO : (lk_formula)node->op->formula;
+  if (node->attrs.dtype == LK_U64) chain.steps[0].formula = without_sign(chain.steps[0].formula);
   for (int i = 0; i < node->input_count; i++)
     chain.steps[0].operands[i] = i;
   return chain;
@@ -153,6 +176,7 @@ static lk_status pointwise_reference(const lk_node *node, const lk_tensor *in,
     from[k] =
         (operand){&in[k], lk_broadcast_view(shape, &dense, &out->type.shape), lk_size(&in[k])};
     has_floats |= lk_is_float(in[k].type.dtype);
+    has_floats |= in[k].type.dtype == LK_U64 && lk_is_float(out->type.dtype);
   }
   lk_chain chain = lk_chain_of(node);
   if (!has_floats) return integer_reference(chain.steps[0].formula, node->input_count, from, out);

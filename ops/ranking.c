@@ -9,6 +9,7 @@ static lk_status top_k_infer(lk_node *node, const lk_type *in, lk_type *out) {
   LK_REQUIRE(in->dtype != LK_BOOL && in->shape.rank > 0,
              "the input must have an axis of numbers, but is %s%s", lk_dtype_name(in->dtype),
              LK_SHOW(in->shape));
+  LK_REQUIRE(in->dtype != LK_U64, "it takes no uint64: cast the input first");
   int last = in->shape.rank - 1;
   int k = node->attrs.index;
   LK_REQUIRE(k >= 1 && (in->shape.dims[last] == LK_UNKNOWN || k <= in->shape.dims[last]),

@@ -26,6 +26,7 @@ static lk_status reduce_infer(lk_node *node, const lk_type *in, lk_type *out) {
   LK_REQUIRE(!node->attrs.mean || lk_is_float(dtype),
              "a mean needs floats: cast the %s input first", lk_dtype_name(dtype));
   LK_REQUIRE(is_max || dtype != LK_BOOL, "a sum needs numbers: cast the bool input first");
+  LK_REQUIRE(!is_max || dtype != LK_U64, "a maximum takes no uint64: cast the input first");
   LK_TRY(lk_resolve_axes(&node->attrs, in->shape.rank));
   bool keep_dim = node->attrs.keep_dim || node->op != &lk_op_reduce;
   unsigned axes = lk_reduced_axes(&node->attrs, in->shape.rank);

@@ -13,7 +13,7 @@ static const struct {
     [LK_F16] = {"float16", 2},      [LK_BF16] = {"bfloat16", 2}, [LK_I8] = {"int8", 1},
     [LK_U8] = {"uint8", 1},         [LK_I16] = {"int16", 2},     [LK_U16] = {"uint16", 2},
     [LK_I32] = {"int32", 4},        [LK_U32] = {"uint32", 4},    [LK_I64] = {"int64", 8},
-    [LK_BOOL] = {"bool", 1},
+    [LK_U64] = {"uint64", 8},       [LK_BOOL] = {"bool", 1},
 };
 
 typedef union element {
@@ -26,6 +26,7 @@ typedef union element {
   int32_t i32;
   uint32_t u32;
   int64_t i64;
+  uint64_t u64;
 } element;
 
 size_t lk_dtype_size(lk_dtype dtype) {
@@ -92,6 +93,8 @@ static inline double as_real(element value, lk_dtype dtype) {
     return from_f16(value.u16);
   case LK_BF16:
     return (element){.u32 = (uint32_t)value.u16 << 16}.f32;
+  case LK_U64:
+    return (double)value.u64;
   default:
     return value.f64;
   }
@@ -114,7 +117,8 @@ static inline int64_t as_integer(element value, lk_dtype dtype) {
 
 double lk_load_real(const void *elements, lk_dtype dtype, size_t index) {
   element value = load(elements, dtype, index);
-  return lk_is_float(dtype) ? as_real(value, dtype) : (double)as_integer(value, dtype);
+  return lk_is_float(dtype) || dtype == LK_U64 ? as_real(value, dtype)
+                                               : (double)as_integer(value, dtype);
 }
 
 int64_t lk_load_integer(const void *elements, lk_dtype dtype, size_t index) {
@@ -134,6 +138,8 @@ static inline element from_real(double value, lk_dtype dtype) {
     return (element){.u16 = to_bf16((float)value)};
   case LK_BOOL:
     return (element){.u8 = value != 0};
+  case LK_U64:
+    return (element){.u64 = lk_truncate_unsigned(value)};
   default:
     return (element){.i64 = lk_truncate(value)};
   }
@@ -143,10 +149,13 @@ void lk_store_real(void *elements, lk_dtype dtype, size_t index, double value) {
   store(elements, dtype, index, from_real(value, dtype));
 }
 
-void lk_store_integer(void *elements, lk_dtype dtype, size_t index, int64_t value) {
+static inline element from_integer(int64_t value, lk_dtype dtype) {
   bool is_integer = !lk_is_float(dtype) && dtype != LK_BOOL;
-  store(elements, dtype, index,
-        is_integer ? (element){.i64 = value} : from_real((double)value, dtype));
+  return is_integer ? (element){.i64 = value} : from_real((double)value, dtype);
+}
+
+void lk_store_integer(void *elements, lk_dtype dtype, size_t index, int64_t value) {
+  store(elements, dtype, index, from_integer(value, dtype));
 }
 
 /* With constant dtypes this compiles to a vector loop. */
@@ -154,6 +163,31 @@ static inline __attribute__((always_inline)) void
 convert_reals(void *to, lk_dtype to_dtype, const void *from, lk_dtype from_dtype, size_t count) {
   for (size_t i = 0; i < count; i++)
     store(to, to_dtype, i, from_real(as_real(load(from, from_dtype, i), from_dtype), to_dtype));
+}
+
+static inline __attribute__((always_inline)) void
+convert_integers(void *to, lk_dtype to_dtype, const void *from, lk_dtype from_dtype, size_t count) {
+  for (size_t i = 0; i < count; i++)
+    store(to, to_dtype, i,
+          from_integer(as_integer(load(from, from_dtype, i), from_dtype), to_dtype));
+}
+
+/* Masks, positions and token ids take these ways, so each has a loop of its own. */
+static void convert_from_integers(void *to, lk_dtype to_dtype, const void *from,
+                                  lk_dtype from_dtype, size_t count) {
+  if (from_dtype == LK_I64 && to_dtype == LK_F32) {
+    convert_integers(to, LK_F32, from, LK_I64, count);
+  } else if (from_dtype == LK_I64 && to_dtype == LK_BOOL) {
+    convert_integers(to, LK_BOOL, from, LK_I64, count);
+  } else if (from_dtype == LK_I64 && to_dtype == LK_I32) {
+    convert_integers(to, LK_I32, from, LK_I64, count);
+  } else if (from_dtype == LK_BOOL && to_dtype == LK_I64) {
+    convert_integers(to, LK_I64, from, LK_BOOL, count);
+  } else if (from_dtype == LK_I32 && to_dtype == LK_I64) {
+    convert_integers(to, LK_I64, from, LK_I32, count);
+  } else {
+    convert_integers(to, to_dtype, from, from_dtype, count);
+  }
 }
 
 void lk_convert(void *to, lk_dtype to_dtype, const void *from, lk_dtype from_dtype, size_t count) {
@@ -169,10 +203,9 @@ void lk_convert(void *to, lk_dtype to_dtype, const void *from, lk_dtype from_dty
     convert_reals(to, LK_BF16, from, LK_F32, count);
   } else if (to_dtype == LK_F32 && from_dtype == LK_BF16) {
     convert_reals(to, LK_F32, from, LK_BF16, count);
-  } else if (lk_is_float(from_dtype)) {
+  } else if (lk_is_float(from_dtype) || (from_dtype == LK_U64 && lk_is_float(to_dtype))) {
     convert_reals(to, to_dtype, from, from_dtype, count);
   } else {
-    for (size_t i = 0; i < count; i++)
-      lk_store_integer(to, to_dtype, i, lk_load_integer(from, from_dtype, i));
+    convert_from_integers(to, to_dtype, from, from_dtype, count);
   }
 }

@@ -18,7 +18,7 @@ static inline bool lk_is_float(lk_dtype dtype) {
 }
 
 /* Floats round to nearest even. A float becomes an integer by truncating, saturated to int64
- * with NaN as 0, and integers wrap. */
+ * with NaN as 0, and integers wrap. As an int64_t, a uint64 keeps its bits. */
 double lk_load_real(const void *elements, lk_dtype dtype, size_t index);
 int64_t lk_load_integer(const void *elements, lk_dtype dtype, size_t index);
 void lk_store_real(void *elements, lk_dtype dtype, size_t index, double value);

@@ -12,4 +12,10 @@ static inline int64_t lk_truncate(double value) {
   return value <= -0x1p63 ? INT64_MIN : (int64_t)value;
 }
 
+/* The same up to 2^64. Negative values wrap. */
+static inline uint64_t lk_truncate_unsigned(double value) {
+  if (value >= 0x1p64) return ~(uint64_t)0;
+  return value >= 0x1p63 ? (uint64_t)value : (uint64_t)lk_truncate(value);
+}
+
 #endif

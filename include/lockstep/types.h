@@ -19,6 +19,7 @@ typedef enum lk_dtype {
   LK_I32,
   LK_U32,
   LK_I64,
+  LK_U64,
   LK_BOOL
 } lk_dtype;
 

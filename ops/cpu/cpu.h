@@ -73,6 +73,9 @@ static inline lk_status lk_no_kernel(void) {
 
 extern lk_cpu_entries lk_gemm_entries, lk_conv_entries, lk_lookup_entries;
 
+/* Tried where no other entry takes a node's types. These check the types themselves. */
+extern lk_cpu_entries lk_integer_entries;
+
 /* Runs the op's reference kernel, for any node that has one. */
 extern const lk_cpu_entry lk_fallback_entry;
 

@@ -109,6 +109,8 @@ static lk_status prepare(lk_target *target, const lk_graph *graph, const lk_node
   if (!entry) entry = search(lk_best_vector_build(), node->op);
   lk_status status = entry && operands_suit(&request, entry) ? prepare_entry(&request, entry, out)
                                                              : lk_no_kernel();
+  entry = search((const lk_cpu_entry *[]){lk_integer_entries, NULL}, node->op);
+  if (status == LK_UNSUPPORTED && entry) status = prepare_entry(&request, entry, out);
   if (status != LK_UNSUPPORTED || !node->op->reference) return status;
   return prepare_entry(&request, &lk_fallback_entry, out);
 }

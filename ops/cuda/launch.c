@@ -57,7 +57,7 @@ static const char *type_name(lk_dtype dtype) {
       [LK_NO_DTYPE] = "absent", [LK_F32] = "float",   [LK_F64] = "double",   [LK_F16] = "f16",
       [LK_BF16] = "bf16",       [LK_I8] = "int8_t",   [LK_U8] = "uint8_t",   [LK_I16] = "int16_t",
       [LK_U16] = "uint16_t",    [LK_I32] = "int32_t", [LK_U32] = "uint32_t", [LK_I64] = "int64_t",
-      [LK_BOOL] = "boolean"};
+      [LK_U64] = "uint64_t",    [LK_BOOL] = "boolean"};
   return names[dtype];
 }
 

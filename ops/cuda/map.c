@@ -46,6 +46,7 @@ static arithmetic arithmetic_for(const lk_chain *chain, int count, const lk_cuda
   bool has_doubles = tensors[0].type.dtype == LK_F64;
   for (int k = 1; k < count; k++) {
     has_floats |= lk_is_float(tensors[k].type.dtype);
+    has_floats |= tensors[k].type.dtype == LK_U64 && lk_is_float(tensors[0].type.dtype);
     has_doubles |= tensors[k].type.dtype == LK_F64;
   }
   if (!has_floats) return IN_INTEGERS;

@@ -55,7 +55,13 @@ typedef enum lk_formula {
   /* These are for integers alone. */
   LK_FORMULA_BIT_AND,
   LK_FORMULA_BIT_OR,
-  LK_FORMULA_BIT_XOR
+  LK_FORMULA_BIT_XOR,
+  /* These are for uint64, where they differ. */
+  LK_FORMULA_UNSIGNED_LESS,
+  LK_FORMULA_UNSIGNED_MAXIMUM,
+  LK_FORMULA_UNSIGNED_MINIMUM,
+  LK_FORMULA_UNSIGNED_DIV,
+  LK_FORMULA_UNSIGNED_MOD
 } lk_formula;
 #undef LK_NAME_FORMULA
 
@@ -66,6 +72,16 @@ static inline int64_t lk_divide_integers(lk_formula formula, int64_t a, int64_t 
   bool steps_down = floors && a % b != 0 && (a % b < 0) != (b < 0);
   if (is_quotient) return a / b - steps_down;
   return steps_down ? a % b + b : a % b;
+}
+
+static inline bool lk_unsigned_formula(lk_formula formula, uint64_t a, uint64_t b, int64_t *out) {
+  bool divides = formula == LK_FORMULA_UNSIGNED_DIV || formula == LK_FORMULA_UNSIGNED_MOD;
+  uint64_t result = a < b;
+  if (divides && b) result = formula == LK_FORMULA_UNSIGNED_DIV ? a / b : a % b;
+  if (formula == LK_FORMULA_UNSIGNED_MAXIMUM) result = a > b ? a : b;
+  if (formula == LK_FORMULA_UNSIGNED_MINIMUM) result = a < b ? a : b;
+  *out = (int64_t)result;
+  return !divides || b;
 }
 
 /* A negative power truncates. */
@@ -81,6 +97,8 @@ static inline int64_t lk_integer_power(int64_t base, int64_t exponent) {
 /* The same on integers, which wrap on overflow. Returns false for a zero divisor. */
 static inline bool lk_integer_formula(lk_formula formula, int64_t a, int64_t b, int64_t c,
                                       int64_t *out) {
+  if (formula >= LK_FORMULA_UNSIGNED_LESS)
+    return lk_unsigned_formula(formula, (uint64_t)a, (uint64_t)b, out);
   switch (formula) {
   case LK_FORMULA_DIV:
   case LK_FORMULA_FLOOR_DIVIDE:

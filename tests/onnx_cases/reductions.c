@@ -35,6 +35,8 @@ static const onnx_case cases[] = {
     {"CumSum f32[5]{1,2,3,4,5} i64[]{0}", "f32[5]{1,3,6,10,15}"},
     {"CumSum i64[2,3] i32[]{-1} exclusive=1 reverse=1", "i64[2,3]{3,2,0,9,5,0}"},
     {"CumProd f32[4]{2,3,0,5} i64[]{0} exclusive=1", "f32[4]{1,2,6,0}"},
+    {"ReduceMax u64[2]{1e19,5}", "u64[1]{1e19}"},
+    {"TopK u64[3]{1e19,5,7} i64[1]{2} largest=0", "u64[2]{5,7} i64[2]{1,2}"},
 };
 
 static const onnx_case refusals[] = {

@@ -2,8 +2,8 @@
 
 static lk_type parse_type(const char **text) {
   static const char *const names[LK_DTYPE_COUNT] = {
-      [LK_F32] = "f32[", [LK_F64] = "f64[", [LK_F16] = "f16[", [LK_U8] = "u8[",
-      [LK_I8] = "i8[",   [LK_I32] = "i32[", [LK_I64] = "i64[", [LK_BOOL] = "bool["};
+      [LK_F32] = "f32[", [LK_F64] = "f64[", [LK_F16] = "f16[", [LK_U8] = "u8[",    [LK_I8] = "i8[",
+      [LK_I32] = "i32[", [LK_I64] = "i64[", [LK_U64] = "u64[", [LK_BOOL] = "bool["};
   lk_type type = {0};
   for (lk_dtype dtype = LK_F32; dtype <= LK_BOOL; dtype++)
     if (names[dtype] && strncmp(*text, names[dtype], strlen(names[dtype])) == 0) type.dtype = dtype;

@@ -44,6 +44,9 @@ template <class T, class N> __forceinline__ void narrow(T &to, N value) {
     to = (T)value;
   }
 }
+template <class N> __forceinline__ void narrow(uint64_t &to, N value) {
+  to = is_real<N> ? lk_truncate_unsigned(value) : (uint64_t)value;
+}
 template <class N> __forceinline__ void narrow(bf16 &to, N value) {
   to.bits = lk_to_bf16((float)value);
 }
