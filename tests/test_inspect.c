@@ -79,7 +79,7 @@ static void it_draws_the_graph_before_and_after_the_passes(void **state) {
   expect(!strstr(step, "BatchNormalization"), "the step is not lowered");
   expect(count_of(step, "\"conv_filter_grad\\n") == 3, "the gradients are missing");
   expect_contains(step, "\"all_reduce\\n");
-  expect_contains(step, "[label=\"float32[16,8,8,8]\"]");
+  expect_contains(step, "\\nfloat32[16,8,8,8]\"]");
 }
 
 static void names_stay_text(void **state) {
@@ -91,8 +91,9 @@ static void names_stay_text(void **state) {
   save_model(g, lk_relu(g, x));
   inspect("--dot @graph.dot");
   const char *drawing = text_of("graph.dot");
-  expect_contains(drawing, "\"parameter\\na\\\"];b->c[x=\\\"\\\\N&amp;lt;\\\\x09\xC3\xA9\\\\\",");
-  expect_contains(drawing, "00\xC3\xA9...\"");
+  expect_contains(
+      drawing, "\"parameter\\na\\\"];b->c[x=\\\"\\\\N&amp;lt;\\\\x09\xC3\xA9\\\\\\nfloat32[3]\",");
+  expect_contains(drawing, "00\xC3\xA9...");
   expect_contains(drawing, "\"Relu\\nline\\\\x0A\\\\xFF/");
 }
 

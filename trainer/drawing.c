@@ -1,4 +1,5 @@
-/* A box per op and an ellipse per leaf or result. Each edge is a value, labelled with its type. */
+/* A box per op and an ellipse per leaf or result. Types stand in the nodes, since labels on the
+ * edges make Graphviz several times slower. */
 #include "trainer/drawing.h"
 
 #include "onnx/lower.h"
@@ -44,26 +45,20 @@ static void write_text(FILE *out, const char *text) {
   }
 }
 
-/* Ends a statement that an identifier has begun. `name` may be NULL. */
-static void write_label(FILE *out, const char *kind, const char *name, const char *style) {
+/* Goes on from a node's identifier. `name` may be NULL. */
+static void start_label(FILE *out, const char *kind, const char *name) {
   fputs(" [label=\"", out);
   write_text(out, kind);
-  if (name) {
-    fputs("\\n", out);
-    write_text(out, name);
-  }
-  fprintf(out, "\"%s];\n", style);
+  if (!name) return;
+  fputs("\\n", out);
+  write_text(out, name);
 }
 
 static void draw_edge(const drawing *self, lk_value value, char target_kind, int target) {
-  const lk_value_info *info = lk_info(self->graph, value);
-  if (!info->producer) return;
-  fprintf(self->out, "    %s_n%d -> %s_%c%d", self->prefix, info->producer->place, self->prefix,
-          target_kind, target);
-  if (info->type.shape.rank != LK_UNKNOWN)
-    fprintf(self->out, " [label=\"%s%s\"]", lk_dtype_name(info->type.dtype),
-            LK_SHOW(info->type.shape));
-  fputs(";\n", self->out);
+  const lk_node *producer = lk_info(self->graph, value)->producer;
+  if (producer)
+    fprintf(self->out, "    %s_n%d -> %s_%c%d;\n", self->prefix, producer->place, self->prefix,
+            target_kind, target);
 }
 
 static lk_status draw_node(drawing *self, const lk_node *node) {
@@ -81,7 +76,13 @@ static lk_status draw_node(drawing *self, const lk_node *node) {
     if (!lk_find_onnx_op(proto)) style = ", style=filled, fillcolor=salmon";
   }
   fprintf(self->out, "    %s_n%d", self->prefix, node->place);
-  write_label(self->out, kind, node->name, style);
+  start_label(self->out, kind, node->name);
+  for (int i = 0; i < node->output_count; i++) {
+    const lk_type *type = &lk_info(self->graph, node->outputs[i])->type;
+    if (type->shape.rank != LK_UNKNOWN)
+      fprintf(self->out, "\\n%s%s", lk_dtype_name(type->dtype), LK_SHOW(type->shape));
+  }
+  fprintf(self->out, "\"%s];\n", style);
   for (int i = 0; i < node->input_count; i++)
     draw_edge(self, node->inputs[i], 'n', node->place);
   return LK_OK;
@@ -97,7 +98,8 @@ static lk_status draw_cluster(FILE *out, const lk_graph *graph, const char *pref
   for (int i = 0; i < graph->result_count; i++) {
     if (graph->results[i].role != LK_FETCHED) continue;
     fprintf(out, "    %s_r%d", prefix, i);
-    write_label(out, "output", graph->results[i].name, ", shape=ellipse, peripheries=2");
+    start_label(out, "output", graph->results[i].name);
+    fputs("\", shape=ellipse, peripheries=2];\n", out);
     draw_edge(&self, graph->results[i].value, 'r', i);
   }
   fputs("  }\n", out);
