@@ -11,7 +11,7 @@ ifneq ($(words $(CURDIR)),1)
 $(error The path "$(CURDIR)" has a space, which conda's pkg-config cannot handle. Move the checkout to a path without one)
 endif
 
-.PHONY: all configure configure-cuda cuda test test-cuda bundle demo lint parity bench install clean
+.PHONY: all configure configure-cuda cuda test test-cuda bundle demo op-reference lint parity bench install clean
 
 all: configure
 	$(CMAKE) --build --preset $(PRESET) --target lockstep_command fashion_net
@@ -37,6 +37,10 @@ bundle:
 
 demo: all
 	examples/demo.sh
+
+op-reference: configure
+	$(CMAKE) --build --preset $(PRESET) --target op_reference
+	$(BUILD)/bin/op_reference --write docs/ops.md
 
 lint: all .lint/installed
 	tools/lint.sh

@@ -54,6 +54,9 @@ lk_status lk_prepare_exchange(lk_comm *comm, const lk_graph *graph, const lk_nod
 
 lk_target lk_cpu_target(int threads, lk_comm *comm);
 
+/* For fp32 operands, at least. */
+bool lk_cpu_has_kernel(const lk_op_def *op);
+
 /* Whether the CPU can compute in bf16 at all, and whether it has instructions for it. */
 bool lk_cpu_runs_bf16(void);
 bool lk_cpu_has_bf16(void);

@@ -32,6 +32,10 @@ file(GLOB onnx_cases CONFIGURE_DEPENDS onnx_cases/*.c)
 target_sources(test_onnx_ops PRIVATE ${onnx_cases})
 target_sources(test_readers PRIVATE fuzz/readers.c)
 
+add_executable(op_reference ../tools/op_reference.c ../tools/op_summaries.c op_cases.c)
+target_link_libraries(op_reference PRIVATE test_support)
+add_test(NAME op_reference_is_current COMMAND op_reference --check ${PROJECT_SOURCE_DIR}/docs/ops.md)
+
 if(LOCKSTEP_FUZZ)
   add_executable(fuzz_reader fuzz/entry.c fuzz/readers.c ${objects})
   target_link_libraries(fuzz_reader PRIVATE lockstep_context -fsanitize=fuzzer)

@@ -67,6 +67,17 @@ static const lk_cpu_entry *search(const lk_cpu_entry *const *files, const lk_op_
   return NULL;
 }
 
+static const lk_cpu_entry *entry_for(const lk_op_def *op) {
+  static const lk_cpu_entry *const portable[] = {lk_gemm_entries, lk_conv_entries,
+                                                 lk_lookup_entries, NULL};
+  const lk_cpu_entry *entry = search(portable, op);
+  return entry ? entry : search(lk_best_vector_build(), op);
+}
+
+bool lk_cpu_has_kernel(const lk_op_def *op) {
+  return entry_for(op) != NULL;
+}
+
 static bool operands_suit(const lk_cpu_request *request, const lk_cpu_entry *entry) {
   const lk_node *node = request->node;
   for (int i = 0; i < node->input_count + node->output_count; i++) {
@@ -100,13 +111,10 @@ static lk_status prepare_entry(const lk_cpu_request *request, const lk_cpu_entry
 
 static lk_status prepare(lk_target *target, const lk_graph *graph, const lk_node *node,
                          lk_kernel **out) {
-  static const lk_cpu_entry *const portable[] = {lk_gemm_entries, lk_conv_entries,
-                                                 lk_lookup_entries, NULL};
   *out = NULL;
   if (node->op->traits & LK_COLLECTIVE) return lk_prepare_exchange(target->comm, graph, node, out);
   lk_cpu_request request = {target, graph, node};
-  const lk_cpu_entry *entry = search(portable, node->op);
-  if (!entry) entry = search(lk_best_vector_build(), node->op);
+  const lk_cpu_entry *entry = entry_for(node->op);
   lk_status status = entry && operands_suit(&request, entry) ? prepare_entry(&request, entry, out)
                                                              : lk_no_kernel();
   entry = search((const lk_cpu_entry *[]){lk_integer_entries, NULL}, node->op);

@@ -1,5 +1,6 @@
 /* The CUDA backend's kernel table, and the life of a replica's GPU. */
 #include "ops/cuda/cuda.h"
+#include "ops/cuda/kernel_table.h"
 #include "ops/cuda/nvrtc/compiler.h"
 
 #include <stdlib.h>
@@ -14,48 +15,8 @@ typedef struct entry {
   unsigned f64_operands; /* Other float operands are fp32, bf16 or fp16. */
 } entry;
 
-static const entry entries[] = {
-    {&lk_op_store, lk_cuda_store, ~0U},
-    {&lk_op_unslice, lk_cuda_unslice, ~0U},
-    {&lk_op_concat, lk_cuda_concat, ~0U},
-    {&lk_op_gather, lk_cuda_gather, ~0U},
-    {&lk_op_scatter_add, lk_cuda_scatter_add, 0},
-    {&lk_op_check_offsets, lk_cuda_offsets, 0},
-    {&lk_op_add_up_lengths, lk_cuda_offsets, 0},
-    {&lk_op_pad_rows, lk_cuda_sequence_rows, ~0U},
-    {&lk_op_unpad_rows, lk_cuda_sequence_rows, ~0U},
-    {&lk_op_spread_rows, lk_cuda_sequence_rows, ~0U},
-    {&lk_op_pool_rows, lk_cuda_sequence_rows, 0},
-    {&lk_op_link_indices, lk_cuda_link_indices, 0},
-    {&lk_op_sum, lk_cuda_sum, ~0U},
-    {&lk_op_max, lk_cuda_sum, ~0U},
-    {&lk_op_top_k, lk_cuda_top_k, ~0U},
-    {&lk_op_sum_squares, lk_cuda_sum, ~0U},
-    {&lk_op_gemm, lk_cuda_gemm, 0},
-    {&lk_op_conv, lk_cuda_conv, 0},
-    {&lk_op_conv_input_grad, lk_cuda_conv_input_grad, 0},
-    {&lk_op_conv_filter_grad, lk_cuda_conv_filter_grad, 0},
-    {&lk_op_max_pool, lk_cuda_pool, 0},
-    {&lk_op_average_pool, lk_cuda_pool, 0},
-    {&lk_op_max_pool_grad, lk_cuda_pool_grad, 0},
-    {&lk_op_average_pool_grad, lk_cuda_pool_grad, 0},
-    {&lk_op_channel_moments, lk_cuda_channel_moments, LK_BIT(1)},
-    {&lk_op_batch_statistics, lk_cuda_batch_statistics, LK_BIT(0)},
-    {&lk_op_normalize, lk_cuda_normalize, 0},
-    {&lk_op_normalize_sums, lk_cuda_normalize_sums, LK_BIT(5)},
-    {&lk_op_normalize_grad, lk_cuda_normalize, LK_BIT(4)},
-    {&lk_op_layer_norm, lk_cuda_layer_norm, 0},
-    {&lk_op_layer_norm_grad, lk_cuda_layer_norm_grad, 0},
-    {&lk_op_row_softmax, lk_cuda_softmax_rows, 0},
-    {&lk_op_row_softmax_grad, lk_cuda_softmax_rows, 0},
-    {&lk_op_cross_entropy, lk_cuda_softmax_rows, 0},
-    {&lk_op_cross_entropy_grad, lk_cuda_softmax_rows, 0},
-    {&lk_op_is_top_class, lk_cuda_softmax_rows, 0},
-    {&lk_op_attention, lk_cuda_attention, 0},
-    {&lk_op_attention_grad, lk_cuda_attention_grad, 0},
-    {&lk_op_random_drop, lk_cuda_random_drop, 0},
-    {&lk_op_update, lk_cuda_update, LK_BIT(LK_UPDATE_FACTORS) | LK_BIT(LK_UPDATE_SQUARES)},
-};
+#define ENTRY(name, preparer, f64_operands) {&lk_op_##name, preparer, f64_operands},
+static const entry entries[] = {LK_CUDA_KERNELS(ENTRY)};
 
 static const entry *entry_for(const lk_op_def *op) {
   static const entry pointwise = {NULL, lk_cuda_pointwise, ~0U};
