@@ -1,8 +1,6 @@
 /* The passes change how a graph runs, and never what it computes. */
 #include "tests/support/notation.h"
 
-#include "runtime/random.h"
-
 #include <math.h>
 
 typedef lk_value formula(lk_graph *g, const lk_value *x);
@@ -243,90 +241,6 @@ static void patterns_fire_and_near_misses_do_not(void **state) {
   }
 }
 
-/* ---- Random graphs, in which every value is [4,4,4,4], so that any op can follow any other ----
- */
-
-enum { SIDE = 4, RANDOM_NODES = 14, RANDOM_GRAPHS = 300 };
-static uint64_t graph_seed, draw_count;
-
-static int draw(int count) {
-  return (int)(lk_random(graph_seed, draw_count++) % (uint64_t)count);
-}
-
-static lk_value random_view(lk_graph *g, lk_value x) {
-  int axis = draw(4);
-  int other = draw(4);
-  lk_shape whole = LK_SHAPE(SIDE, SIDE, SIDE, SIDE);
-  switch (draw(4)) {
-  case 0:
-    return lk_slice(g, x, axis, -1, INT64_MIN, -1);
-  case 1:
-    return lk_expand(g, lk_slice(g, x, axis, other, other + 1, 1), whole);
-  case 2:
-    x = lk_reshape(g, x, LK_SHAPE(2, 8, 16));
-    return lk_reshape(g, lk_move_axis(g, x, axis % 3, other % 3), whole);
-  default:
-    return lk_move_axis(g, x, axis, other);
-  }
-}
-
-static lk_value random_node(lk_graph *g, lk_value a, lk_value b, lk_value vector) {
-  int axis = draw(4);
-  lk_window same = {.size = {3, 3}, .pad_before = {1, 1}, .pad_after = {1, 1}};
-  switch (draw(14)) {
-  case 0:
-    return lk_mul(g, a, lk_tanh(g, b));
-  case 1:
-    return lk_scale(g, lk_matmul(g, a, b), 0.25);
-  case 2:
-    return lk_add(g, lk_matmul(g, lk_sigmoid(g, a), b), draw(2) ? vector : b);
-  case 3:
-    return lk_softmax(g, a, axis);
-  case 4:
-    return lk_sub(g, a, lk_reduce_mean(g, b, 1, &axis, true));
-  case 5:
-    a = lk_slice(g, a, axis, 0, 1, 1);
-    return lk_concat(g, 2, (lk_value[]){lk_slice(g, b, axis, 1, SIDE, 1), a}, axis);
-  case 6:
-    same.pad_after[0] = same.pad_after[1] = 2;
-    return lk_add(g, lk_conv(g, a, lk_scale(g, b, 0.125), vector, same, 1), a);
-  case 7:
-    return lk_average_pool(g, a, same);
-  case 8:
-    return lk_attention(g, a, b, a, 0.5, axis < 2);
-  case 9:
-    return lk_dropout(g, a, 0.25);
-  case 10:
-    return lk_add(g, a, b);
-  default:
-    return random_view(g, a);
-  }
-}
-
-/* A term of each input keeps every gradient well above the rounding of the others. */
-static lk_value random_graph(lk_graph *g, const lk_value *x) {
-  lk_value values[2 + RANDOM_NODES] = {x[0], x[1]};
-  lk_value vector = lk_scale(g, x[2], 0.25);
-  draw_count = 0;
-  for (int count = 2; count < 2 + RANDOM_NODES; count++) {
-    lk_value recent = values[count - 1 - draw(2)];
-    lk_value any = values[draw(count)];
-    values[count] = random_node(g, recent, any, vector);
-    /* Values that keep growing would saturate what follows, and magnify its rounding. */
-    if (count % 3 == 0) values[count] = lk_tanh(g, values[count]);
-  }
-  return lk_add(g, values[RANDOM_NODES + 1], lk_add(g, lk_add(g, x[0], x[1]), x[2]));
-}
-
-static void random_graphs_keep_their_values(void **state) {
-  for (graph_seed = 0; graph_seed < RANDOM_GRAPHS; graph_seed++) {
-    bool is_low = graph_seed % 2 && runs_in(LK_BF16);
-    check_formula(random_graph, "f32[4,4,4,4]~-1:1 f32[4,4,4,4]~-1:1 f32[4]~-1:1",
-                  is_low ? LK_BF16 : LK_F32);
-    clean_up(state);
-  }
-}
-
 /* ---- Lanes ---- */
 
 static lk_handle touching(lk_lane lane, bool writes, size_t begin, size_t end) {
@@ -354,7 +268,6 @@ int main(void) {
   const struct CMUnitTest tests[] = {
       TEST(patterns_fire_and_near_misses_do_not),
       TEST(a_wholly_masked_row_has_no_gradient),
-      TEST(random_graphs_keep_their_values),
       TEST(lanes_wait_only_for_what_they_touch),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);

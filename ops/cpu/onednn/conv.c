@@ -157,10 +157,19 @@ static int if_present(const lk_node *node, int input) {
   return node->inputs[input] ? input : 0;
 }
 
+/* oneDNN's bf16 filter gradient reads past an image of one channel that is narrower than the
+ * stride, and gives NaN if it finds one there. */
+static bool reads_past_image(const lk_cpu_request *request) {
+  const lk_type *image = &lk_operand_info(request, 1)->type;
+  return image->dtype == LK_BF16 && image->shape.dims[1] == 1 &&
+         image->shape.dims[3] < request->node->attrs.window.stride[1];
+}
+
 static lk_status prepare(const lk_cpu_request *request, lk_cpu_kernel *cpu) {
   conv *kernel = (conv *)cpu;
   const lk_node *node = request->node;
   bool of_filter = node->op == &lk_op_conv_filter_grad;
+  if (of_filter && reads_past_image(request)) return lk_no_kernel();
   cpu->begin = of_filter ? run_filter_grad : run_image_op;
   cpu->release = release;
   kernel->bias_operand = if_present(node, node->op->bias_input);
