@@ -125,6 +125,11 @@ const op_case op_cases[] = {
     {&lk_op_chain, X " f32[]=2 f32[3]=1,1,-1", "f32[3]=0,2,3", "f32[2,3] f32[2] f32[] ! do not broadcast",
      {.dtype = LK_F32, PAYLOAD(affine_relu)}},
     {&lk_op_chain, "f32[71,3,259] f32[3,1] f32[259]", .attrs = {.dtype = LK_F32, PAYLOAD(affine_relu)}},
+    {&lk_op_floor_divide, "i32[7,1,331]~-1000:1000 i32[19,1]~1:9"},
+    {&lk_op_where, "bool[19,1] i8[19,135]~-128:127 i8[135]~-128:127"},
+    {&lk_op_cast, "i8[2]=-128,127", "f32[2]=-128,127", .attrs = {.dtype = LK_F32}},
+    {&lk_op_cast, "i32[3]=256,0,-1", "bool[3]=1,0,1", .attrs = {.dtype = LK_BOOL}},
+    {&lk_op_cast, "i32[2]=257,-1", "u8[2]=1,255", .attrs = {.dtype = LK_U8}},
 
     /* ---- Views and indexing ---- */
     {&lk_op_reshape, GRID, "f32[3,2]=1,2,3,4,5,6", "f32[2,2] ! do not fill", {DIMS(2, 3, LK_UNKNOWN)}},

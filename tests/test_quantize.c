@@ -2,7 +2,6 @@
 #include "onnx/quantize.h"
 #include "tests/support/command.h"
 #include "tests/support/models.h"
-#include "trainer/trainer.h"
 
 #include <math.h>
 
@@ -127,11 +126,7 @@ static void the_first_step_measures_and_the_second_clips(void **state) {
 static int collectives_with(const char *options) {
   lk_trainer *trainer = start_training(residual_net(lk_relu), labelled_images(8),
                                        test_text("--replicas 2 --batch 8 %s", options), NULL);
-  const lk_plan *plan = trainer->engine.replicas[0].plans[0].plan;
-  int count = 0;
-  for (int i = 0; i < plan->handle_count; i++)
-    count += plan->handles[i].kind == LK_LAUNCH && plan->handles[i].op == &lk_op_all_reduce;
-  return count;
+  return launches_of(trainer, &lk_op_all_reduce);
 }
 
 static void all_ranges_share_one_collective(void **state) {
@@ -216,6 +211,9 @@ static void freezing_stores_the_weights_as_int8(void **state) {
   expect(file_holds("frozen.onnx", (int8_t[]){32, -127, 95, 32, 79, -127}, 6), "no int8 weights");
   expect(!file_holds("frozen.onnx", model->weights[0].data, 6 * sizeof(float)), "floats remain");
   expect(!file_holds("frozen.onnx", "quantize_", strlen("quantize_")), "own ops remain");
+  lk_tensor got = logits_of(WITHOUT_MPIRUN, "@frozen.onnx");
+  lk_tensor want = parse_tensor("f32[1,2]=0.503937,0.1007874");
+  expect_same_tensor("logits", &got, &want, tolerance_of(LK_F32));
 
   model->weights[0].data[1] = INFINITY;
   expect_refused(lk_graph_save(model, LK_FOR_INFERENCE, test_path("bad.onnx")), LK_INVALID,
@@ -231,6 +229,11 @@ static void a_run_resumes_exactly_and_exports_what_it_predicts(void **state) {
   lockstep_output(2, test_text(TRAIN "--out @halves --stop-after 4 %s", options));
   lockstep_output(2, test_text(TRAIN "--out @halves --resume %s", options));
   expect_same_checkpoint("halves", "whole", 10);
+
+  lockstep_output(WITHOUT_MPIRUN, "export @whole -o @frozen.onnx");
+  lk_tensor want = logits_of(WITHOUT_MPIRUN, "@whole");
+  lk_tensor got = logits_of(WITHOUT_MPIRUN, "@frozen.onnx");
+  expect_same_tensor("logits", &got, &want, tolerance_of(LK_F32));
 }
 
 /* One layer, since in a deep net a last bit moves some value to the next level. */

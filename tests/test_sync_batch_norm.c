@@ -91,6 +91,25 @@ static void uneven_shards_are_weighted(void **state) {
   expect_whole_batch(stepped_on(1, 3));
 }
 
+/* Shards {1,2,3} and {6} have mean 3 and variance 3.5. Each x is a parameter of its own, and the
+ * labels are the outputs but for the first, which gets the gradient 1. */
+static void uneven_shards_give_the_gradients_worked_by_hand(void **state) {
+  lk_graph *g = new_graph();
+  lk_value one_hot = lk_input(g, "x", LK_F32, LK_SHAPE(LK_UNKNOWN, 4));
+  lk_value x = lk_matmul(g, one_hot, parameter_of(g, "values", "f32[4,1]=1,2,3,6"));
+  lk_output(g, "y", add_batch_norm(g, "norm", x));
+  samples set = samples_of("f32[4,4]=1,0,0,0,0,1,0,0,0,0,1,0,0,0,0,1",
+                           "f32[4]=-3.069045,-0.5345225,0,1.603567");
+  sharding job = {start_training(g, set, OPTIONS " --replicas 2", NULL), {{0, 3}, {3, 4}}};
+  expect_ok(lk_team_run(job.trainer->engine.team, step_on_shard, &job));
+  /* The gradients are 0.2482, -0.2100, -0.1336 and 0.0955. */
+  expect_weight(job.trainer, "values", "f32[4,1]=0.7518288,2.209991,3.133631,5.90455");
+  expect_weight(job.trainer, "norm.scale", "f32[1]=2.069045");
+  expect_weight(job.trainer, "norm.bias", "f32[1]=-1");
+  expect_weight(job.trainer, "norm.mean", "f32[1]=0.3");
+  expect_weight(job.trainer, "norm.variance", "f32[1]=1.3666667");
+}
+
 static void an_empty_shard_adds_nothing(void **state) {
   expect_whole_batch(stepped_on(0, 4));
   expect_whole_batch(stepped_on(4, 0));
@@ -176,6 +195,7 @@ static void parallel_branches_keep_one_order(void **state) {
 int main(void) {
   const struct CMUnitTest tests[] = {
       TEST(uneven_shards_are_weighted),
+      TEST(uneven_shards_give_the_gradients_worked_by_hand),
       TEST(an_empty_shard_adds_nothing),
       TEST(all_shards_empty_leave_the_statistics),
       TEST(a_large_mean_does_not_spoil_the_variance),

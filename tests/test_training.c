@@ -2,6 +2,7 @@
 #include "tests/support/models.h"
 
 #include "checkpoint/checkpoint.h"
+#include "trainer/trainer.h"
 
 #include <math.h>
 
@@ -176,6 +177,28 @@ static void frozen_parameters_stay(void **state) {
   }
 }
 
+/* The net has three convolutions, each with a norm, and then a linear head. */
+static void frozen_parameters_cost_no_gradient_work(void **state) {
+  static const struct {
+    const char *options;
+    int filter_gradients, input_gradients, norm_gradients, tensors;
+  } rows[] = {
+      {"", 3, 2, 3, 11},
+      {"--freeze first.filter", 2, 2, 3, 10},
+      {"--freeze stem.*", 2, 1, 2, 8},
+      {"--freeze [sf]*", 0, 0, 0, 2},
+  };
+  for (size_t i = 0; i < LK_COUNT(rows); i++) {
+    lk_trainer *trainer =
+        start_training(residual_net(lk_relu), labelled_images(32), rows[i].options, NULL);
+    assert_int_equal(launches_of(trainer, &lk_op_conv_filter_grad), rows[i].filter_gradients);
+    assert_int_equal(launches_of(trainer, &lk_op_conv_input_grad), rows[i].input_gradients);
+    assert_int_equal(launches_of(trainer, &lk_op_normalize_grad), rows[i].norm_gradients);
+    /* Only what is in a bucket has a gradient and moments. */
+    assert_int_equal(trainer->engine.layouts->buckets->weight_count, rows[i].tensors);
+  }
+}
+
 static lk_graph *language_model(bool is_tied) {
   lk_graph *g = new_graph();
   lk_value table = parameter_of(g, "table", "f32[5,4]");
@@ -205,7 +228,7 @@ static void a_tied_weight_gets_both_gradients_and_one_state(void **state) {
   expect_same_tensor("table", &got, &want, tolerance_of(LK_F32));
 
   lk_checkpoint checkpoint;
-  expect_ok(lk_checkpoint_open(test_path("run"), 1, true, &checkpoint));
+  expect_ok(lk_checkpoint_open(test_path("run"), 1, &checkpoint));
   json_t *tensors = checkpoint.files[LK_OPTIMIZER_FILE].header;
   json_object_del(tensors, "__metadata__");
   expect(json_object_size(tensors) == 1 && json_object_get(tensors, "table.momentum_buffer"),
@@ -288,6 +311,7 @@ int main(void) {
       TEST(an_infinite_mask_must_be_frozen),
       TEST(running_statistics_that_are_not_finite_are_not_saved),
       TEST(frozen_parameters_stay),
+      TEST(frozen_parameters_cost_no_gradient_work),
       TEST(a_tied_weight_gets_both_gradients_and_one_state),
       TEST(evaluation_counts_each_sample_once),
       TEST(dropout_drops_its_share_anew_each_step),

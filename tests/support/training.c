@@ -89,6 +89,14 @@ lk_trainer *trained(const lk_graph *graph, samples set, const char *options) {
   return trainer;
 }
 
+int launches_of(const lk_trainer *trainer, const lk_op_def *op) {
+  const lk_plan *plan = trainer->engine.replicas[0].plans[0].plan;
+  int count = 0;
+  for (int i = 0; i < plan->handle_count; i++)
+    count += plan->handles[i].kind == LK_LAUNCH && plan->handles[i].op == op;
+  return count;
+}
+
 lk_tensor read_weight(lk_trainer *trainer, const char *name) {
   const lk_graph *model = trainer->engine.model;
   int index = lk_find_weight(model, name);

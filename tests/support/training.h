@@ -29,6 +29,9 @@ lk_trainer *start_training(const lk_graph *graph, samples set, const char *optio
 history finish_training(lk_trainer *trainer);
 lk_trainer *trained(const lk_graph *graph, samples set, const char *options);
 
+/* In the first replica's first plan. */
+int launches_of(const lk_trainer *trainer, const lk_op_def *op);
+
 lk_tensor read_weight(lk_trainer *trainer, const char *name);
 void expect_weight(lk_trainer *trainer, const char *name, const char *values);
 /* Of all parameters and buffers, as in expect_same_values(). */
