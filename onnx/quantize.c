@@ -81,6 +81,8 @@ static lk_value transposed(const quantizing *pass, lk_value matrix) {
   order.n_integers = 2;
   order.integers = (int64_t[]){1, 0};
   Pb__Node proto = PB__NODE__INIT;
+  proto.n_inputs = 1;
+  proto.inputs = (char *[]){"matrix"};
   proto.n_attributes = 1;
   proto.attributes = (Pb__Attribute *[]){&order};
   proto.op_type = "Transpose";

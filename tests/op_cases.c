@@ -247,6 +247,8 @@ const op_case op_cases[] = {
     {&lk_op_conv, "f32[3,16,6,6] f32[16,1,3,3]", .attrs = {.window = {PADDED(1, 1)}, .groups = 16}},
     {&lk_op_conv, "f32[1,5,8,8] f32[4,5,3,3] - f32[1,4,2,2]", .attrs = {.window = {.stride = {3, 3}}, .groups = 1},
      .constants = LK_BIT(3)},
+    /* One channel, and narrower than the stride. */
+    {&lk_op_conv, "f32[3,1,3,1] f32[9,1,2,1]", .attrs = {.window = {.stride = {1, 2}}, .groups = 1}, .is_rare = true},
     {&lk_op_conv_input_grad, "f32[1,1,2,2]=1,2,3,4 " FILTER " " IMAGE, "f32[1,1,3,3]=2,4,3,7,8,4,7,5,5",
      "f32[1,1,3,3] f32[1,1,2,2] ! the output's gradient must be", {DIMS(4, 1, 1, 3, 3), .groups = 1}},
     {&lk_op_conv_filter_grad, "f32[1,1,2,2]=1,0,0,1 " IMAGE, "f32[1,1,2,2]=6,8,12,14",

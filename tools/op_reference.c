@@ -21,16 +21,16 @@ static const char introduction[] =
     "wrap, and dividing\none by zero is an error.\n\n"
     "| Column | Entry | Meaning |\n| --- | --- | --- |\n"
     "| Types | floats | float32, float64, float16 and bfloat16 |\n"
-    "| | integers | int8, uint8, int16, uint16, int32, uint32 and int64 |\n"
+    "| | integers | int8, uint8, int16, uint16, int32, uint32, int64 and uint64 |\n"
     "| CPU, CUDA | kernel | It has one of its own. |\n"
     "| | expansion | It is replaced by other ops; after \"kernel\", where that refuses a node. |\n"
     "| | view | It changes strides, and copies only if they cannot express it. |\n"
     "| | reference | It runs by plain loops, on one thread. |\n\n"
-    "The kernels are for float32 and bfloat16, and on CUDA for float16 too. Pointwise ops and "
-    "copies "
-    "have\nthem for all types. On the CPU other types run by the reference kernel, which "
-    "`lockstep inspect` reports\nas a slow fallback; on CUDA they are expanded, or refused before "
-    "step 1.\n";
+    "The kernels are for float32 and bfloat16, and on CUDA for float16 too. Pointwise ops, sums\n"
+    "and maxima also have them for integers, and casts, concat and gather for all types. On the\n"
+    "CPU the rest run by the reference kernel, which `lockstep inspect` reports as a slow "
+    "fallback;\n"
+    "on CUDA they are expanded, or refused before step 1.\n";
 
 static const lk_op_def *find_op(const char *name) {
   for (size_t i = 0; i < LK_COUNT(ops); i++)

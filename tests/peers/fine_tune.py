@@ -30,7 +30,7 @@ class Logits(GPT2LMHeadModel):
     """Returns a plain tensor. Unlike a wrapper, a subclass leaves the parameters' names alone."""
 
     def forward(self, ids: Tensor) -> Any:
-        return super().forward(ids, use_cache=False).logits
+        return super().forward(ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
 
 
 def pretrained() -> Any:

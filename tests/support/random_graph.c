@@ -326,6 +326,28 @@ static lk_value make_layer_norm(maker *self, lk_value x) {
   return lk_layer_norm(self->g, x, scale, bias, epsilon);
 }
 
+/* As exporters write it. Another axis than the last, or other operands, make near misses. */
+static lk_value make_spelled_norm(maker *self, lk_value x) {
+  lk_graph *g = self->g;
+  int axis = draw(self, 3) ? -1 : draw_axis(self, x);
+  if (draw(self, 2)) x = lk_sub(g, x, lk_reduce_mean(g, x, 1, &axis, true));
+  lk_value variance = lk_reduce_mean(g, lk_mul(g, x, x), 1, &axis, true);
+  x = lk_div(g, x, lk_sqrt(g, lk_add(g, variance, lk_scalar(g, LK_F32, epsilon))));
+  for (int count = draw(self, 4); count > 0; count--) {
+    lk_value other =
+        draw(self, 3) ? operand(self, LK_SHAPE(lk_dim(g, x, -1))) : broadcast_operand(self, x);
+    x = draw(self, 2) ? lk_mul(g, other, x) : lk_add(g, x, other);
+  }
+  return x;
+}
+
+static lk_value make_spelled_gelu(maker *self, lk_value x) {
+  lk_graph *g = self->g;
+  lk_value gate = lk_erf(g, lk_scale(g, x, draw(self, 4) ? M_SQRT1_2 : 0.75));
+  gate = lk_add(g, gate, lk_scalar(g, LK_F32, 1));
+  return lk_scale(g, lk_mul(g, x, gate), draw(self, 4) ? 0.5 : 0.25);
+}
+
 /* As one op, or spelled out for the passes to find. */
 static lk_value make_attention(maker *self, lk_value x) {
   lk_graph *g = self->g;
@@ -371,6 +393,8 @@ static const recipe recipes[] = {
     {"average_pool", make_average_pool},
     {"batch_norm", make_batch_norm},
     {"layer_norm", make_layer_norm},
+    {"spelled_norm", make_spelled_norm},
+    {"spelled_gelu", make_spelled_gelu},
     {"attention", make_attention},
     {"kink", make_kink, true},
     {"max", make_max, true},
