@@ -1,5 +1,6 @@
 /* The ONNX form of each op that the builder offers, as of opset 20. */
 #include "onnx/draft.h"
+#include "onnx/means.h"
 #include "onnx/own_ops.h"
 #include "onnx/subgraphs.h"
 
@@ -219,6 +220,16 @@ static void switch_to_inference(Pb__Node *proto) {
   }
 }
 
+// NOLINTNEXTLINE(misc-no-recursion): import has bounded the depth.
+static lk_status switch_subgraph(Pb__Graph *graph, void *arena) {
+  for (size_t i = 0; i < graph->n_nodes; i++) {
+    switch_to_inference(graph->nodes[i]);
+    LK_TRY(lk_use_mean(graph->nodes[i], LK_NO_MASK_PART, arena));
+    LK_TRY(lk_edit_own_subgraphs(graph->nodes[i], arena, switch_subgraph, arena));
+  }
+  return LK_OK;
+}
+
 static void name_operands(lk_onnx_draft *draft, const lk_node *node, int output_count,
                           Pb__Node *proto) {
   int input_count = node->input_count;
@@ -265,8 +276,10 @@ lk_status lk_onnx_add_node(lk_onnx_draft *draft, const lk_node *node) {
     size_t own_inputs = lk_own_input_count(proto);
     name_operands(draft, node, node->output_count, proto);
     proto->n_inputs = LK_MIN(proto->n_inputs, own_inputs);
-    if (draft->purpose == LK_FOR_INFERENCE)
-      LK_TRY(lk_edit_subgraphs(proto, &draft->arena, switch_to_inference));
+    if (draft->purpose == LK_FOR_INFERENCE) {
+      LK_TRY(lk_use_mean(proto, (lk_mask_part)node->attrs.step, &draft->arena));
+      LK_TRY(lk_edit_own_subgraphs(proto, &draft->arena, switch_subgraph, &draft->arena));
+    }
   } else {
     LK_TRY(write_builder_node(draft, node, proto));
   }

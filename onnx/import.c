@@ -1,6 +1,8 @@
 #include "onnx/onnx.h"
 
+#include "onnx/functions.h"
 #include "onnx/lower.h"
+#include "onnx/means.h"
 #include "onnx/subgraphs.h"
 #include "onnx/survey.h"
 #include "runtime/file.h"
@@ -12,8 +14,9 @@ typedef struct importer {
   lk_external_data files;
   lk_survey survey;
   int opset;
-  json_t *values;  /* By name. One that cannot be read has the reason in place of its id. */
-  json_t *missing; /* The set of what is not supported. */
+  const char *untrainable; /* Why a weight had to become a constant. */
+  json_t *values;          /* By name. One that cannot be read has the reason in place of its id. */
+  json_t *missing;         /* The set of what is not supported. */
 } importer;
 
 static lk_status name_value(importer *self, const char *name, json_t *entry) {
@@ -38,13 +41,16 @@ static lk_status find_value(importer *self, const char *name, lk_value *out) {
 static lk_status add_stored(importer *self, const char *name, const lk_tensor *tensor) {
   lk_initializer_role role = lk_role_of(&self->survey, name, &tensor->type);
   self->g->scope = name;
-  if (role == LK_IS_CONSTANT)
+  if (role == LK_IS_PARAMETER && tensor->type.dtype != LK_F32 && !self->untrainable) {
+    self->untrainable = lk_arena_format(self->g->arena,
+                                        "its weight '%s' holds %s, and only float32 weights train; "
+                                        "--precision chooses the type to compute in",
+                                        name, lk_dtype_name(tensor->type.dtype));
+    LK_ALLOCATED(self->untrainable);
+  }
+  if (role == LK_IS_CONSTANT || tensor->type.dtype != LK_F32)
     return name_value(self, name,
                       json_integer(lk_graph_add_constant(self->g, &tensor->type, tensor->data)));
-  if (tensor->type.dtype != LK_F32)
-    return lk_fail(LK_UNSUPPORTED,
-                   "it holds %s: export the model in float32, and use --precision for speed",
-                   lk_dtype_name(tensor->type.dtype));
   LK_REQUIRE(name[0] && !strchr(name, '\n'), "a weight's name must be one line, and not empty");
   lk_weight weight = {name, tensor->type.shape, role == LK_IS_PARAMETER, tensor->data};
   return name_value(self, name, json_integer(lk_graph_add_weight(self->g, weight)));
@@ -171,12 +177,63 @@ static lk_status read_opset(const Pb__Model *model, int *out) {
     *out = (int)version;
     return LK_OK;
   }
+  /* A file of other domains alone goes on, to be refused by its ops' names. */
+  *out = LK_NEWEST_OPSET;
+  if (model->n_opsets) return LK_OK;
   return lk_fail(LK_INVALID, "it names no ONNX opset, so it is probably cut short");
 }
 
-static lk_status import_model(importer *self, const Pb__Model *model) {
-  const Pb__Graph *graph = model->graph;
+static int note_read(json_t *read, const char *name) {
+  return name[0] ? json_object_set_new_nocheck(read, name, json_true()) : 0;
+}
+
+/* Sets `*is_live` if something reads the node, and then adds what it reads itself. */
+static lk_status follow_node(const Pb__Node *node, json_t *read, lk_arena *arena, bool *is_live) {
+  *is_live = node->n_outputs == 0; /* That is malformed, and is refused later. */
+  for (size_t i = 0; i < node->n_outputs; i++)
+    *is_live |= json_object_get(read, node->outputs[i]) != NULL;
+  if (!*is_live) return LK_OK;
+  Pb__Node whole = *node;
+  LK_TRY(lk_context(lk_add_captures(&whole, arena), "node '%s' (%s)", node->name, node->op_type));
+  for (size_t i = 0; i < whole.n_inputs; i++)
+    LK_ALLOCATED(note_read(read, whole.inputs[i]) == 0);
+  return LK_OK;
+}
+
+/* No output depends on a dead branch, so what it holds must not stand in the way. */
+static lk_status drop_dead_nodes(Pb__Graph *graph, lk_arena *arena) {
+  graph->nodes =
+      (Pb__Node **)lk_arena_copy(arena, (void *)graph->nodes, graph->n_nodes * sizeof(void *));
+  LK_ALLOCATED(graph->nodes);
+  json_t *read = json_object();
+  int failed = !read;
+  for (size_t i = 0; i < graph->n_outputs; i++)
+    failed |= note_read(read, graph->outputs[i]->name);
+  lk_status status = failed ? lk_fail(LK_NO_MEMORY, "out of memory") : LK_OK;
+  size_t first = graph->n_nodes;
+  for (size_t i = graph->n_nodes; status == LK_OK && i-- > 0;) {
+    bool is_live = false;
+    status = follow_node(graph->nodes[i], read, arena, &is_live);
+    if (is_live) graph->nodes[--first] = graph->nodes[i];
+  }
+  json_decref(read);
+  graph->nodes += first;
+  graph->n_nodes -= first;
+  return status;
+}
+
+static bool draws_uniformly(const Pb__Graph *graph) {
+  for (size_t i = 0; i < graph->n_nodes; i++)
+    if (strstr(graph->nodes[i]->op_type, "RandomUniform")) return true;
+  return false;
+}
+
+static lk_status import_model(importer *self, Pb__Model *model) {
   LK_TRY(read_opset(model, &self->opset));
+  LK_TRY(lk_inline_functions(model, self->g->arena));
+  Pb__Graph live = *model->graph;
+  const Pb__Graph *graph = &live;
+  LK_TRY(drop_dead_nodes(&live, self->g->arena));
   LK_TRY(lk_survey_model(model, &self->survey));
   LK_ALLOCATED(self->values && self->missing);
   for (size_t i = 0; i < graph->n_initializers; i++)
@@ -194,6 +251,8 @@ static lk_status import_model(importer *self, const Pb__Model *model) {
   LK_REQUIRE(graph->n_outputs > 0, "it has no output");
   self->g->scope = NULL;
   lk_judge_export(&self->survey, self->g);
+  if (self->untrainable) self->g->objection = self->untrainable;
+  if (draws_uniformly(graph)) LK_TRY(lk_mark_random_masks(self->g));
   return lk_graph_status(self->g);
 }
 

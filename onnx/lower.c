@@ -1,3 +1,4 @@
+#include "onnx/means.h"
 #include "onnx/own_ops.h"
 
 #include <inttypes.h>
@@ -62,7 +63,7 @@ lk_status lk_onnx_count_unrolled(const lk_onnx_call *call, int64_t more) {
 }
 
 static void expand(lk_graph *g, const lk_node *node, lk_value *out) {
-  const Pb__Node *proto = lk_unpack_node(node, g->arena);
+  Pb__Node *proto = lk_unpack_node(node, g->arena);
   if (!proto) {
     lk_graph_fail(g, lk_fail(LK_NO_MEMORY, "out of memory"));
     return;
@@ -74,7 +75,10 @@ static void expand(lk_graph *g, const lk_node *node, lk_value *out) {
                        .output_count = node->output_count,
                        .inputs = node->inputs,
                        .outputs = out};
-  lk_status status = lk_lower_node(&call);
+  bool uses_means = !g->training && !g->as_written;
+  lk_status status =
+      uses_means ? lk_use_mean(proto, (lk_mask_part)node->attrs.step, g->arena) : LK_OK;
+  if (status == LK_OK) status = lk_lower_node(&call);
   /* One of our own ops has refused, under a name that the file does not use. */
   if (g->error) g->error = lk_arena_format(g->arena, "in %s, %s", proto->op_type, g->error);
   lk_graph_fail(g, lk_context(status, "node '%s' (%s)", node->name, proto->op_type));

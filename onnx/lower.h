@@ -103,8 +103,4 @@ lk_value lk_norm_root(lk_graph *g, lk_value sum, int64_t power);
 
 lk_value lk_log_softmax(lk_graph *g, lk_value x, int axis);
 
-/* Outside training, the mean of a random mask. With `test` lk_op_less, `event` compares a uniform
- * draw; with lk_op_add, it adds one, and is about to be floored. Otherwise LK_NO_VALUE. */
-lk_value lk_chance_of(lk_graph *g, lk_value event, const lk_op_def *test);
-
 #endif

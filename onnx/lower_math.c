@@ -46,11 +46,6 @@ static lk_status lower_relu(const lk_onnx_call *call) {
   return lk_onnx_give(call, lk_maximum(call->g, x, lk_number(call->g, x, 0)));
 }
 
-static lk_status lower_floor(const lk_onnx_call *call) {
-  lk_value mean_mask = lk_chance_of(call->g, call->inputs[0], &lk_op_add);
-  return mean_mask ? lk_onnx_give(call, mean_mask) : lower_same(call);
-}
-
 static lk_status lower_mod(const lk_onnx_call *call) {
   bool truncates = lk_integer_attribute(call->proto, "fmod", 0);
   return lk_onnx_give(
@@ -90,9 +85,7 @@ static lk_status lower_cast(const lk_onnx_call *call) {
   if (call->input_count > 1) dtype = lk_dtype_of(call->g, call->inputs[1]);
   if (dtype == LK_NO_DTYPE)
     return lk_fail(LK_UNSUPPORTED, "the type that it casts to is not supported");
-  lk_value x = call->inputs[0];
-  lk_value mean_mask = lk_is_float(dtype) ? lk_chance_of(call->g, x, &lk_op_less) : LK_NO_VALUE;
-  return lk_onnx_give(call, lk_cast(call->g, mean_mask ? mean_mask : x, dtype));
+  return lk_onnx_give(call, lk_cast(call->g, call->inputs[0], dtype));
 }
 
 static lk_status lower_gemm(const lk_onnx_call *call) {
@@ -124,7 +117,7 @@ const lk_onnx_op lk_onnx_math_ops[] = {
     {"Sigmoid", lower_same, &lk_op_sigmoid},
     {"Relu", lower_relu, &lk_op_relu},
     {"Abs", lower_same, &lk_op_abs},
-    {"Floor", lower_floor, &lk_op_floor},
+    {"Floor", lower_same, &lk_op_floor},
     {"Round", lower_same, &lk_op_round},
     {"Sin", lower_same, &lk_op_sin},
     {"Cos", lower_same, &lk_op_cos},

@@ -1,5 +1,5 @@
 /* ONNX's random ops. They draw as dropout does, by the run's seed and each sample's place in the
- * global batch; a node's own seed is ignored. Outside training a draw is replaced by its mean. */
+ * global batch; a node's own seed is ignored. Outside training nothing is drawn: see means.h. */
 #include "onnx/builders.h"
 #include "onnx/lower.h"
 
@@ -9,44 +9,10 @@ static bool draws(const lk_graph *g) {
   return g->training || g->as_written;
 }
 
-/* The mean of a uniform draw. It is kept from folding, so that lk_chance_of() can find it. */
-static lk_value mean_draw(lk_graph *g, lk_shape shape) {
-  lk_value half = lk_scalar(g, LK_F32, 0.5);
-  bool was_folding = g->folding;
-  g->folding = false;
-  lk_value mean = lk_emit(g, &lk_op_expand, &(lk_attrs){.shape = shape, .mean = true}, 1, &half);
-  g->folding = was_folding;
-  return mean;
-}
-
-static const lk_node *source_of(const lk_graph *g, lk_value value) {
-  const lk_node *node = lk_info(g, value)->producer;
-  while (node && node->op == &lk_op_cast)
-    node = lk_info(g, node->inputs[0])->producer;
-  return node;
-}
-
-static bool is_mean_draw(const lk_graph *g, lk_value value) {
-  const lk_node *node = source_of(g, value);
-  return node && node->op == &lk_op_expand && node->attrs.mean;
-}
-
-lk_value lk_chance_of(lk_graph *g, lk_value event, const lk_op_def *test) {
-  const lk_node *node = lk_made_by(g, event, test);
-  for (int side = 0; node && side < 2; side++) {
-    if (!is_mean_draw(g, node->inputs[side])) continue;
-    lk_value other = lk_expand(g, node->inputs[1 - side], lk_shape_of(g, event));
-    if (test == &lk_op_add) return other;
-    lk_value below = lk_clip_to(g, other, 0, 1);
-    return side == 0 ? below : lk_shift(g, lk_neg(g, below), 1);
-  }
-  return LK_NO_VALUE;
-}
-
 /* In [0, 1), for each element of `like`. Going through bools passes on where the samples are, but
  * neither a gradient nor a low precision. */
 static lk_value uniform(lk_graph *g, lk_value like) {
-  if (!draws(g)) return mean_draw(g, lk_shape_of(g, like));
+  if (!draws(g)) return lk_filled(g, LK_F32, lk_shape_of(g, like), 0.5);
   lk_value places = lk_cast(g, lk_cast(g, like, LK_BOOL), LK_F32);
   return lk_emit_random(g, places, (lk_attrs){.draws = true});
 }

@@ -112,15 +112,12 @@ lk_status lk_add_captures(Pb__Node *node, lk_arena *arena) {
   return add_captures(node, arena, 0);
 }
 
-// NOLINTNEXTLINE(misc-no-recursion): lk_add_captures() has bounded the depth.
-lk_status lk_edit_subgraphs(Pb__Node *node, lk_arena *arena, void (*edit)(Pb__Node *)) {
+lk_status lk_edit_own_subgraphs(Pb__Node *node, lk_arena *arena,
+                                lk_status (*edit)(Pb__Graph *, void *context), void *context) {
   for (const char *const *name = subgraph_names(node); *name; name++) {
     Pb__Graph *graph = NULL;
     LK_TRY(unpack(node, *name, arena, &graph));
-    for (size_t i = 0; i < graph->n_nodes; i++) {
-      edit(graph->nodes[i]);
-      LK_TRY(lk_edit_subgraphs(graph->nodes[i], arena, edit));
-    }
+    LK_TRY(edit(graph, context));
     uint8_t *packed = lk_arena_alloc(arena, pb__graph__get_packed_size(graph), 1);
     LK_ALLOCATED(packed);
     lk_find_attribute(node, *name)->graph =

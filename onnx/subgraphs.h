@@ -22,8 +22,8 @@ size_t lk_own_input_count(const Pb__Node *node);
 lk_status lk_open_subgraph(const Pb__Node *node, const char *name, lk_arena *arena,
                            Pb__Graph **out);
 
-/* Calls `edit` on every node within, at any depth, and packs them again. The node must have passed
- * lk_add_captures(). */
-lk_status lk_edit_subgraphs(Pb__Node *node, lk_arena *arena, void (*edit)(Pb__Node *));
+/* Calls `edit` on each subgraph that the node itself holds, and packs it again. */
+lk_status lk_edit_own_subgraphs(Pb__Node *node, lk_arena *arena,
+                                lk_status (*edit)(Pb__Graph *, void *context), void *context);
 
 #endif

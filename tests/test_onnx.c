@@ -63,8 +63,8 @@ static bool has_remark(const char *part) {
 static void expect_output(const char *x, const char *y) {
   value_list inputs = {0};
   value_list want = {0};
-  add_value(&inputs, "x", parse_tensor(x));
-  add_value(&want, "y", parse_tensor(y));
+  add_value(&inputs, "x", tensor_of(x));
+  add_value(&want, "y", tensor_of(y));
   lk_graph *step = specialized(graph, &inputs);
   /* Weights do not fold, so they become constants here. */
   for (int i = 0; i < step->node_count; i++) {
@@ -346,7 +346,7 @@ static void broken_graphs_are_refused_by_name(void **state) {
     expect_refused(load(), LK_INVALID, rows[i][1]);
   }
   describe_layers("stored w f16[2]; y = Mul x w");
-  expect_refused(load(), LK_UNSUPPORTED, "initializer 'w': it holds float16");
+  expect_objection("its weight 'w' holds float16");
   describe_layers("stored w f32[2]; y = Mul x w");
   draft.proto.initializers[0]->dims[0] = 3;
   expect_refused(load(), LK_INVALID, "initializer 'w': its data does not fill [3]");
@@ -518,7 +518,7 @@ static void output_cannot_take_the_name_of_another_value(void **state) {
 }
 
 static double first_loss(const char *replicas) {
-  lk_tensor x = parse_tensor("f32[7,3,8]");
+  lk_tensor x = tensor_of("f32[7,3,8]");
   lk_world *world = NULL;
   lk_data *data = NULL;
   lk_settings *settings = NULL;

@@ -51,7 +51,7 @@ static void *numbers_as(const lk_tensor *numbers, lk_dtype dtype) {
   return elements;
 }
 
-static lk_tensor parse_tensor(const char *word) {
+static lk_tensor tensor_of(const char *word) {
   static const char *const names[LK_DTYPE_COUNT] = {
       [LK_F32] = "f32[", [LK_F64] = "f64[", [LK_F16] = "f16[", [LK_I8] = "i8[",    [LK_U8] = "u8[",
       [LK_I32] = "i32[", [LK_I64] = "i64[", [LK_U64] = "u64[", [LK_BOOL] = "bool["};
@@ -94,7 +94,7 @@ static Pb__Attribute parse_attribute(char *text) {
         .type = LK_ATTRIBUTE_INTEGERS, .n_integers = count, .integers = numbers_as(&list, LK_I64)};
   }
   if (strchr(text, '[')) {
-    lk_tensor tensor = parse_tensor(text);
+    lk_tensor tensor = tensor_of(text);
     return (Pb__Attribute){.type = LK_ATTRIBUTE_TENSOR,
                            .tensor = lk_onnx_tensor(&draft, NULL, &tensor)};
   }
@@ -131,7 +131,7 @@ static void add_operand(Pb__Node *node, char *word) {
     *value++ = '\0';
     lk_onnx_add_attribute(&draft, node, word, parse_attribute(value));
   } else if (strchr(word, '[')) {
-    lk_tensor tensor = parse_tensor(word);
+    lk_tensor tensor = tensor_of(word);
     APPEND(node, inputs, lk_onnx_add_constant(&draft, NULL, &tensor));
   } else {
     APPEND(node, inputs, strcmp(word, "-") == 0 ? "" : word);
@@ -173,7 +173,7 @@ static void add_statement(char *rest) {
     return;
   }
   char *name = next_word(&rest);
-  lk_tensor tensor = parse_tensor(next_word(&rest));
+  lk_tensor tensor = tensor_of(next_word(&rest));
   if (strcmp(kind, "stored") == 0) {
     APPEND(&draft.proto, initializers, lk_onnx_tensor(&draft, name, &tensor));
   } else if (strcmp(kind, "input") == 0) {

@@ -23,7 +23,7 @@ static value_list load_case(const onnx_case *row, const value_list *want, int fe
   lk_text_add(&text, " ", "= %s", next_word(&rest));
   for (char *word; (word = next_word(&rest)); fed--) {
     bool is_fed = fed > 0 && (strncmp(word, "f32[", 4) == 0 || strncmp(word, "f64[", 4) == 0);
-    if (is_fed) add_value(&inputs, test_text("fed%d", inputs.count), parse_tensor(word));
+    if (is_fed) add_value(&inputs, test_text("fed%d", inputs.count), tensor_of(word));
     lk_text_add(&text, " ", "%s", is_fed ? inputs.items[inputs.count - 1].name : word);
   }
   describe(text.text);
@@ -62,7 +62,7 @@ static char *widened(const char *text) {
 static value_list parse_outputs(const char *text) {
   value_list outputs = {0};
   for (char *rest = copy_of(text), *word; (word = next_word(&rest));)
-    add_value(&outputs, NULL, parse_tensor(word));
+    add_value(&outputs, NULL, tensor_of(word));
   return outputs;
 }
 
@@ -77,7 +77,7 @@ static void check_gradients(const onnx_case *row) {
   graph->as_written = true;
   expect_ok(lk_specialize(graph, inputs.count, inputs.items, false, test_arena(), &step));
   step->as_written = false;
-  add_value(&inputs, LK_RANDOM_INPUT, parse_tensor("i64[2]"));
+  add_value(&inputs, LK_RANDOM_INPUT, tensor_of("i64[2]"));
   add_gradients(step, &inputs);
   expect_slopes(step, &inputs, 0);
 }
@@ -98,7 +98,7 @@ static void check_case(void **state) {
 static void check_refusal(void **state) {
   const onnx_case *row = *state;
   value_list outputs = {0};
-  add_value(&outputs, "culprit", parse_tensor("f32[]"));
+  add_value(&outputs, "culprit", tensor_of("f32[]"));
   value_list inputs = load_case(row, &outputs, 1);
   inputs.items[0].tensor.data = NULL;
   lk_graph *step = NULL;
