@@ -165,6 +165,8 @@ static void reduce_expand(lk_graph *g, const lk_node *node, lk_value *out) {
   if (lk_is_half(dtype)) x = lk_cast(g, x, LK_F32);
   lk_attrs attrs = {.scale = 1 / count, .mean = node->attrs.mean, .largest = node->attrs.largest};
   lk_value reduced = lk_cast(g, emit_sum(g, x, axes, attrs), dtype);
+  /* A kernel may give zeros for an empty sum, whatever its scale. */
+  if (count == 0) reduced = lk_scale(g, reduced, NAN);
   out[0] = lk_reshape(g, reduced, reduced_shape(&shape, axes, node->attrs.keep_dim));
 }
 
