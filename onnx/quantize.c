@@ -3,6 +3,7 @@
 #include "onnx/quantize.h"
 
 #include "onnx/lower.h"
+#include "ops/quantize.h"
 
 lk_status lk_quantizer_of(const lk_node *node, lk_arena *scratch, lk_quantizer *out) {
   static const lk_op_def *const ops[] = {&lk_op_quantize_weight, &lk_op_quantize_activation};
@@ -123,9 +124,9 @@ static lk_value quantized_activation(const quantizing *pass, lk_value value, con
   lk_graph *g = pass->g;
   origin *own = &pass->values[value];
   if (own->quantized[0]) return own->quantized[0];
-  const char *name = lk_arena_format(g->arena, "%s.input_range", weight);
+  const char *name = lk_arena_format(g->arena, "%s" LK_RANGE_SUFFIX, weight);
   for (int use = 2; name && is_taken(pass, name); use++)
-    name = lk_arena_format(g->arena, "%s.input_range_%d", weight, use);
+    name = lk_arena_format(g->arena, "%s" LK_RANGE_SUFFIX "_%d", weight, use);
   if (!name) return lk_graph_fail(g, lk_fail(LK_NO_MEMORY, "out of memory"));
   own->quantized[0] = lk_quantize_activation(g, own->copy, lk_moving_range(g, name), pass->bits);
   return own->quantized[0];

@@ -208,6 +208,38 @@ static lk_graph *language_model(bool is_tied) {
   return g;
 }
 
+/* Holds the table under its other name, as PyTorch's save_model() would. */
+static const char *tied_weights_file(const lk_tensor *table) {
+  static const char header[] =
+      "{\"__metadata__\":{\"table\":\"head\"},"
+      "\"head\":{\"dtype\":\"F32\",\"shape\":[5,4],\"data_offsets\":[0,80]}}";
+  uint64_t length = strlen(header);
+  lk_writer writer;
+  lk_writer_open(&writer, test_path("tied.safetensors"));
+  lk_writer_write(&writer, &length, sizeof length);
+  lk_writer_write(&writer, header, length);
+  lk_writer_write(&writer, table->data, lk_type_bytes(&table->type));
+  expect_ok(lk_writer_close(&writer, LK_OK));
+  return test_path("tied.safetensors");
+}
+
+static void a_weights_file_may_hold_a_tied_weight_under_its_other_name(void **state) {
+  samples set = samples_of("i64[4,3]~0:4", "i64[4,3]~1:3");
+  lk_tensor table = parse_tensor("f32[5,4]~5:6");
+  const char *options = test_text("--quantize int8 --weights %s", tied_weights_file(&table));
+  collect_notices();
+  lk_tensor got = read_weight(start_training(language_model(true), set, options, NULL), "table");
+  expect_same_tensor("table", &got, &table, 0);
+  assert_string_equal(notices(), "");
+
+  lk_set(&table, 7, NAN);
+  tied_weights_file(&table);
+  lk_job job = {language_model(true), data_of(set), .settings = settings_of(options)};
+  lk_trainer *trainer = NULL;
+  expect_refused(lk_trainer_create(test_world(), &job, &trainer), LK_INVALID,
+                 "holds nan in 'head'");
+}
+
 static void a_tied_weight_gets_both_gradients_and_one_state(void **state) {
   samples set = samples_of("i64[4,3]~0:4", "i64[4,3]~1:3");
   lk_trainer *apart = trained(language_model(false), set, PLAIN_SGD);
@@ -312,6 +344,7 @@ int main(void) {
       TEST(running_statistics_that_are_not_finite_are_not_saved),
       TEST(frozen_parameters_stay),
       TEST(frozen_parameters_cost_no_gradient_work),
+      TEST(a_weights_file_may_hold_a_tied_weight_under_its_other_name),
       TEST(a_tied_weight_gets_both_gradients_and_one_state),
       TEST(evaluation_counts_each_sample_once),
       TEST(dropout_drops_its_share_anew_each_step),

@@ -1,9 +1,11 @@
 #include "trainer/engine.h"
 
 #include "checkpoint/safetensors.h"
+#include "ops/quantize.h"
 #include "trainer/model.h"
 
 #include <fnmatch.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -181,20 +183,37 @@ lk_status lk_engine_reserve(lk_engine *engine) {
   return lk_world_agree(engine->world, reserve_workspaces(engine));
 }
 
+/* PyTorch's save_model() keeps a tied tensor under one name, and notes the others as metadata.
+ * NULL if the file lacks it. */
+static const char *stored_name(const lk_safetensors *file, const char *name) {
+  if (json_object_get(file->header, name)) return name;
+  const json_t *notes = json_object_get(file->header, "__metadata__");
+  const char *kept = json_string_value(json_object_get(notes, name));
+  return kept && json_object_get(file->header, kept) ? kept : NULL;
+}
+
+static lk_status load_weight(lk_engine *engine, int weight, const lk_safetensors *file,
+                             const char *name) {
+  lk_tensor values;
+  LK_TRY(lk_safetensors_find(file, name, &engine->model->weights[weight].shape, &values));
+  size_t trained = engine->layouts->slots[weight].bucket < 0 ? 0 : lk_size(&values);
+  for (size_t i = 0; i < trained; i++)
+    LK_REQUIRE(isfinite(lk_get(&values, i)), "%s holds %g in '%s', which so cannot be trained",
+               file->path.text, lk_get(&values, i), name);
+  return lk_state_write(&engine->state, weight, LK_MASTER, &values);
+}
+
 static lk_status load_weights_file(lk_engine *engine, const lk_safetensors *file) {
   const lk_graph *model = engine->model;
   lk_text absent = {0};
   int found = 0;
   for (int i = 0; i < model->weight_count; i++) {
-    const lk_weight *weight = &model->weights[i];
-    if (!json_object_get(file->header, weight->name)) {
-      lk_text_add(&absent, ", ", "%s", weight->name);
-      continue;
-    }
-    lk_tensor values;
-    LK_TRY(lk_safetensors_find(file, weight->name, &weight->shape, &values));
-    LK_TRY(lk_state_write(&engine->state, i, LK_MASTER, &values));
-    found++;
+    const char *wanted = model->weights[i].name;
+    const char *name = stored_name(file, wanted);
+    if (name) LK_TRY(load_weight(engine, i, file, name));
+    /* Weights that were trained in floats have no ranges, and need none. */
+    if (!name && !strstr(wanted, LK_RANGE_SUFFIX)) lk_text_add(&absent, ", ", "%s", wanted);
+    found += name != NULL;
   }
   LK_REQUIRE(found, "%s has none of the model's tensors, which are %s", file->path.text,
              absent.text);
