@@ -142,15 +142,22 @@ static cudaStream_t stream_of(const lk_nccl_comm *self) {
   return self->gpu->streams[LK_LANE_COMMUNICATION];
 }
 
+/* A thread's next CUDA call may wait for its collective, holding a lock of the whole process: to
+ * load a kernel, or for room in the launch queue. So none goes on until all have launched theirs.
+ */
+static lk_status meet_other_threads(const lk_nccl_comm *self) {
+  return self->shares_process ? self->host->barrier(self->host) : LK_OK;
+}
+
 static lk_status all_reduce(lk_comm *comm, const double *in, double *out, size_t count) {
   const lk_nccl_comm *self = (const lk_nccl_comm *)comm;
   LK_TRY(lk_gpu_use(self->gpu));
   if (comm->size == 1) {
     LK_CUDA(cudaMemcpyAsync(out, in, count * sizeof *out, cudaMemcpyDefault, stream_of(self)));
-  } else {
-    NCCL(ncclAllReduce(in, out, count, ncclFloat64, ncclSum, self->handle, stream_of(self)));
+    return LK_OK;
   }
-  return LK_OK;
+  NCCL(ncclAllReduce(in, out, count, ncclFloat64, ncclSum, self->handle, stream_of(self)));
+  return meet_other_threads(self);
 }
 
 static lk_status reduce_scatter(lk_comm *comm, float *first, size_t stride, size_t count) {
@@ -160,7 +167,7 @@ static lk_status reduce_scatter(lk_comm *comm, float *first, size_t stride, size
   LK_TRY(lk_gpu_use(self->gpu));
   NCCL(ncclReduceScatter(first, first + own.begin, lk_range_size(own), ncclFloat32, ncclSum,
                          self->handle, stream_of(self)));
-  return LK_OK;
+  return meet_other_threads(self);
 }
 
 static lk_status all_gather(lk_comm *comm, void *elements, size_t size, size_t count) {
@@ -170,7 +177,7 @@ static lk_status all_gather(lk_comm *comm, void *elements, size_t size, size_t c
   LK_TRY(lk_gpu_use(self->gpu));
   NCCL(ncclAllGather((char *)elements + own.begin * size, elements, lk_range_size(own) * size,
                      ncclUint8, self->handle, stream_of(self)));
-  return LK_OK;
+  return meet_other_threads(self);
 }
 
 static lk_status barrier(lk_comm *comm) {

@@ -15,6 +15,7 @@ typedef struct lk_nccl_comm {
   lk_gpu *gpu;
   struct ncclComm *handle; /* NULL while it is not connected. */
   struct lk_errand *aborting;
+  bool shares_process; /* With other replicas. */
 } lk_nccl_comm;
 
 /* A replica that is alone never has to connect. */

@@ -112,6 +112,7 @@ lk_status lk_cuda_open(lk_target *target, lk_cuda_seat seat, const lk_cuda_optio
   LK_TRY(lk_gpu_open(&backend->gpu, (seat.host_rank * seat.replicas + seat.replica) % count));
   /* Threads that each record and replay collectives can block one another inside the driver. */
   if (seat.replicas > 1) target->device.replay = NULL;
+  backend->comm.shares_process = seat.replicas > 1;
   return LK_OK;
 }
 
