@@ -23,7 +23,7 @@ endif()
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(Libraries REQUIRED IMPORTED_TARGET
-  ompi-c sleef libprotobuf-c jansson libxxhash zlib libzip)
+  ompi-c sleef libprotobuf-c jansson libxxhash zlib libzip libjpeg libpng)
 pkg_check_modules(Jansson REQUIRED IMPORTED_TARGET jansson)
 pkg_check_modules(Popt REQUIRED IMPORTED_TARGET popt)
 find_path(DNNL_INCLUDE_DIR dnnl.h REQUIRED)

@@ -15,5 +15,7 @@ dependencies:
   - xxhash
   - zlib
   - libzip
+  - libjpeg-turbo
+  - libpng
   - popt
   - cmocka

@@ -33,16 +33,17 @@ void lk_safetensors_close(lk_safetensors *file) {
   lk_unmap(&file->file);
 }
 
-static lk_dtype float_dtype_named(const char *name) {
-  static const char *const names[] = {
-      [LK_F32] = "F32", [LK_F64] = "F64", [LK_F16] = "F16", [LK_BF16] = "BF16"};
-  for (lk_dtype dtype = LK_F32; dtype <= LK_BF16; dtype++)
-    if (strcmp(name, names[dtype]) == 0) return dtype;
+static lk_dtype dtype_named(const char *name) {
+  static const char *const names[LK_DTYPE_COUNT] = {
+      [LK_F32] = "F32", [LK_F64] = "F64", [LK_F16] = "F16", [LK_BF16] = "BF16",
+      [LK_I8] = "I8",   [LK_U8] = "U8",   [LK_I16] = "I16", [LK_U16] = "U16",
+      [LK_I32] = "I32", [LK_U32] = "U32", [LK_I64] = "I64", [LK_BOOL] = "BOOL"};
+  for (lk_dtype dtype = LK_F32; dtype <= LK_BOOL; dtype++)
+    if (names[dtype] && strcmp(name, names[dtype]) == 0) return dtype;
   return LK_NO_DTYPE;
 }
 
-lk_status lk_safetensors_find(const lk_safetensors *file, const char *name, const lk_shape *shape,
-                              lk_tensor *out) {
+lk_status lk_safetensors_tensor(const lk_safetensors *file, const char *name, lk_tensor *out) {
   const char *path = file->path.text;
   json_t *entry = json_object_get(file->header, name);
   LK_REQUIRE(entry, "%s has no tensor '%s'", path, name);
@@ -54,16 +55,28 @@ lk_status lk_safetensors_find(const lk_safetensors *file, const char *name, cons
                          "data_offsets", &begin, &end) == 0 &&
                  json_is_array(dims) && json_array_size(dims) <= LK_MAX_RANK,
              "%s describes '%s' wrongly", path, name);
-  lk_type type = {float_dtype_named(dtype), {.rank = (int)json_array_size(dims)}};
+  lk_type type = {dtype_named(dtype), {.rank = (int)json_array_size(dims)}};
   for (int axis = 0; axis < type.shape.rank; axis++)
     type.shape.dims[axis] = json_integer_value(json_array_get(dims, (size_t)axis));
-  LK_REQUIRE(type.dtype != LK_NO_DTYPE, "%s holds '%s' as %s, not as floats", path, name, dtype);
-  LK_REQUIRE(lk_shape_equal(&type.shape, shape), "%s holds '%s' as %s, but the model's is %s", path,
-             name, LK_SHOW(type.shape), LK_SHOW(*shape));
+  LK_REQUIRE(type.dtype != LK_NO_DTYPE, "%s holds '%s' as %s, which is not supported", path, name,
+             dtype);
+  LK_REQUIRE(lk_shape_check(&type.shape) == LK_OK && lk_shape_is_known(&type.shape),
+             "%s describes '%s' wrongly", path, name);
   LK_REQUIRE(begin >= 0 && end >= begin && (size_t)(end - begin) == lk_type_bytes(&type) &&
                  (size_t)end <= file->file.bytes - file->data_start,
              "%s is cut short or damaged at '%s'", path, name);
   *out = (lk_tensor){type, (void *)(file->file.data + file->data_start + begin)};
+  return LK_OK;
+}
+
+lk_status lk_safetensors_find(const lk_safetensors *file, const char *name, const lk_shape *shape,
+                              lk_tensor *out) {
+  const char *path = file->path.text;
+  LK_TRY(lk_safetensors_tensor(file, name, out));
+  LK_REQUIRE(lk_is_float(out->type.dtype), "%s holds '%s' as %s, not as floats", path, name,
+             lk_dtype_name(out->type.dtype));
+  LK_REQUIRE(lk_shape_equal(&out->type.shape, shape), "%s holds '%s' as %s, but the model's is %s",
+             path, name, LK_SHOW(out->type.shape), LK_SHOW(*shape));
   return LK_OK;
 }
 

@@ -19,8 +19,10 @@ void lk_safetensors_close(lk_safetensors *file);
 /* The second half of opening, for one whose path and bytes are set. */
 lk_status lk_safetensors_parse(lk_safetensors *self);
 
-/* Refuses a tensor that is missing, not of floats, or not of `shape`. The data is the mapping's,
- * and may not be aligned. */
+/* The data is the mapping's, and may not be aligned. */
+lk_status lk_safetensors_tensor(const lk_safetensors *file, const char *name, lk_tensor *out);
+
+/* The same for a weight: it refuses a tensor that is not of floats, or not of `shape`. */
 lk_status lk_safetensors_find(const lk_safetensors *file, const char *name, const lk_shape *shape,
                               lk_tensor *out);
 

@@ -1,9 +1,12 @@
 /* Finding the arrays in what a user names as data. */
 #include "data/formats.h"
 
+#include "checkpoint/safetensors.h"
+
 #include <dirent.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 lk_status lk_data_create(lk_data **out) {
   *out = lk_calloc(1, sizeof **out);
@@ -90,14 +93,29 @@ static int is_array_file(const struct dirent *entry) {
   return stem_length(entry->d_name) > 0;
 }
 
+static lk_status require_no_stream(const lk_data *data, const char *path) {
+  LK_REQUIRE(!data->tokens.data && !data->images.count,
+             "%s is a second text, token file or folder of images: join them into one", path);
+  return LK_OK;
+}
+
+static lk_status add_images(lk_data *data, const char *folder) {
+  lk_image_folder images;
+  LK_TRY(lk_list_images(folder, &data->arena, &images));
+  LK_REQUIRE(
+      images.count,
+      "%s holds no .npy or .idx file, and no JPEG or PNG image; name other files as NAME=FILE",
+      folder);
+  LK_TRY(require_no_stream(data, folder));
+  data->images = images;
+  return LK_OK;
+}
+
 static lk_status add_folder(lk_data *data, const char *folder) {
   struct dirent **entries = NULL;
   int count = scandir(folder, &entries, is_array_file, alphasort);
   if (count < 0) return lk_fail_errno(LK_INVALID, "list", folder);
-  lk_status status =
-      count ? LK_OK
-            : lk_fail(LK_INVALID, "%s holds no .npy or .idx file; name other files as NAME=FILE",
-                      folder);
+  lk_status status = count ? LK_OK : add_images(data, folder);
   for (int i = 0; i < count; i++) {
     const char *file = entries[i]->d_name;
     lk_tensor tensor = {0};
@@ -112,10 +130,37 @@ static lk_status add_folder(lk_data *data, const char *folder) {
   return status;
 }
 
-static lk_status add_archive(lk_data *data, const char *path) {
+static lk_status add_safetensors(lk_data *data, const char *path, lk_mapping bytes) {
+  lk_safetensors file = {lk_path_of("%s", path), bytes};
+  lk_status status = lk_safetensors_parse(&file);
+  const char *name = NULL;
+  json_t *entry = NULL;
+  json_object_foreach(file.header, name, entry) {
+    lk_tensor tensor = {0};
+    if (status == LK_OK && strcmp(name, "__metadata__") != 0)
+      status = add_array(data, name, lk_safetensors_tensor(&file, name, &tensor), &tensor);
+  }
+  json_decref(file.header);
+  return status;
+}
+
+static lk_status add_file(lk_data *data, const char *path) {
   lk_mapping bytes = {0};
   LK_TRY(map_file(data, path, &bytes));
-  LK_REQUIRE(lk_is_zip(bytes), "%s is not an .npz; give a single array as NAME=%s", path, path);
+  const char *ending = strrchr(path, '.');
+  if (!ending) ending = "";
+  bool is_text = strcasecmp(ending, ".txt") == 0;
+  if (is_text || strcasecmp(ending, ".bin") == 0) {
+    LK_TRY(require_no_stream(data, path));
+    LK_REQUIRE(bytes.bytes > 0, "%s is empty", path);
+    return lk_context(is_text ? lk_parse_text(bytes, &data->arena, &data->tokens)
+                              : lk_parse_tokens(bytes, &data->tokens),
+                      "%s", path);
+  }
+  if (strcasecmp(ending, ".safetensors") == 0) return add_safetensors(data, path, bytes);
+  LK_REQUIRE(lk_is_zip(bytes),
+             "%s is not an .npz, .safetensors, .txt or .bin; give a single array as NAME=%s", path,
+             path);
   return lk_parse_npz(path, bytes, data, add_array);
 }
 
@@ -144,7 +189,7 @@ lk_status lk_data_add(lk_data *data, const char *source) {
   /* A path may hold '=' too, so one that exists is taken as it is. */
   const char *equals = lk_exists(source) ? NULL : strchr(source, '=');
   if (!equals) {
-    LK_TRY(lk_is_folder(source) ? add_folder(data, source) : add_archive(data, source));
+    LK_TRY(lk_is_folder(source) ? add_folder(data, source) : add_file(data, source));
     return remember(data, source, source);
   }
   LK_REQUIRE(equals > source, "the array in '%s' needs a name before the '='", source);

@@ -2,8 +2,7 @@
 #ifndef LK_DATA_DATA_H
 #define LK_DATA_DATA_H
 
-#include "runtime/arena.h"
-#include "runtime/file.h"
+#include "data/images.h"
 #include "runtime/tensor.h"
 
 #include <lockstep/data.h>
@@ -21,6 +20,9 @@ struct lk_data {
   const char **sources; /* As given to lk_data_add(), with absolute paths. */
   int array_count, mapping_count, source_count;
   bool has_memory_arrays;
+  /* At most one of these. A task makes arrays of them, to suit its model. */
+  lk_tensor tokens;
+  lk_image_folder images;
 };
 
 /* NULL if there is none of that name. */

@@ -21,6 +21,10 @@ lk_status lk_format_npy_header(const lk_type *type, char *header);
 bool lk_is_idx(lk_mapping bytes);
 lk_status lk_parse_idx(lk_mapping bytes, lk_arena *arena, lk_tensor *out);
 
+/* Both give a vector. Text loses its byte order mark, and its line ends become '\n'. */
+lk_status lk_parse_text(lk_mapping bytes, lk_arena *arena, lk_tensor *out);
+lk_status lk_parse_tokens(lk_mapping bytes, lk_tensor *out);
+
 bool lk_is_gzip(lk_mapping bytes);
 lk_status lk_gunzip(lk_mapping bytes, lk_arena *arena, lk_mapping *out);
 

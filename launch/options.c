@@ -10,7 +10,9 @@ enum { HELP = 1 << 8, FIRST_SETTING = 1 << 9, MAX_OPTIONS = 80 };
 
 static const struct poptOption own_options[] = {
     {"data", '\0', POPT_ARG_STRING, NULL, OPTION_DATA,
-     "a folder of arrays, an .npz, or NAME=FILE; may be repeated", "DATA"},
+     "arrays (a folder, .npz, .safetensors or NAME=FILE), a text, tokens, or a folder of images; "
+     "may be repeated",
+     "DATA"},
     {"eval-data", '\0', POPT_ARG_STRING, NULL, OPTION_EVAL_DATA, "the same, to evaluate on",
      "DATA"},
     {"whole", '\0', POPT_ARG_NONE, NULL, OPTION_WHOLE,

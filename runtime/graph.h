@@ -72,7 +72,7 @@ struct lk_graph {
   /* What its source says of a loaded model; each may be NULL. */
   const char *objection;    /* Why training it would go wrong. */
   const char *remarks;      /* What someone who trains it should know, a line each. */
-  const char *run_settings; /* The settings of the run that it came from, as JSON. */
+  const char *run_settings; /* Those of the run that it came from, and "classes", as JSON. */
 };
 
 /* The leaves. A weight's attrs.index is its place in graph->weights. */

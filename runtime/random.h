@@ -14,7 +14,7 @@ static inline uint64_t lk_random(uint64_t key, uint64_t index) {
 }
 
 /* The streams that a run's seed is split into. */
-enum { LK_STREAM_SHUFFLE, LK_STREAM_DROPOUT };
+enum { LK_STREAM_SHUFFLE, LK_STREAM_DROPOUT, LK_STREAM_AUGMENT };
 
 /* In [0, 1). */
 static inline double lk_random_unit(uint64_t key, uint64_t index) {

@@ -66,20 +66,66 @@ static lk_status feed_labels(const lk_cached_plan *cached, const int64_t *sample
   return lk_plan_send(cached->plan, LK_LABEL_INPUT);
 }
 
-static lk_status feed_samples(lk_replica *own, lk_cached_plan *cached, lk_batch samples) {
+static lk_status find_prefetcher(lk_engine *engine, int replica, const lk_task *task,
+                                 lk_prefetcher **out) {
+  lk_replica *own = &engine->replicas[replica];
+  struct lk_image_reader *reader = own->readers;
+  while (reader->task && reader->task != task)
+    reader++;
+  if (!reader->task) {
+    reader->task = task;
+    LK_TRY(lk_prefetcher_create(&task->data->images, &task->recipe, &task->sampler, own->most_rows,
+                                engine->threads, &reader->prefetcher));
+  }
+  *out = reader->prefetcher;
+  return LK_OK;
+}
+
+/* Gives false where a scoring task ends, since that starts from its first batch each time. */
+static bool find_following(lk_engine *engine, int replica, const lk_portion *own, lk_portion *out) {
+  const lk_task *task = own->task;
+  bool is_last = own->number + 1 == lk_parts_of(task, own->batch);
+  int64_t index = own->batch.epoch * lk_steps_per_epoch(&task->sampler) +
+                  (int64_t)own->batch.places.begin / task->sampler.batch;
+  lk_batch batch = lk_batch_at(&task->sampler, index + is_last);
+  *out = lk_portion_of(engine, replica, task, batch, is_last ? 0 : own->number + 1);
+  return task->mode == LK_TRAINING || batch.epoch == 0;
+}
+
+static lk_status fill_images(lk_engine *engine, int replica, const lk_portion *own,
+                             const lk_tensor *input) {
+  lk_prefetcher *prefetcher = NULL;
+  LK_TRY(find_prefetcher(engine, replica, own->task, &prefetcher));
+  LK_TRY(lk_take_prefetched(prefetcher, own->samples, input->data));
+  lk_portion next;
+  if (find_following(engine, replica, own, &next)) lk_prefetch(prefetcher, next.samples);
+  return LK_OK;
+}
+
+static lk_status feed_samples(lk_engine *engine, int replica, const lk_portion *portion,
+                              lk_cached_plan *cached) {
   const lk_task *task = cached->task;
+  lk_replica *own = &engine->replicas[replica];
+  lk_batch samples = portion->samples;
   if (cached->is_stocked && cached->stock.epoch == samples.epoch &&
       cached->stock.places.begin == samples.places.begin)
     return LK_OK;
-  cached->is_stocked = true;
-  cached->stock = samples;
+  cached->is_stocked = false;
   lk_list_samples(&task->sampler, samples, own->samples);
   for (const lk_feed *feed = task->inputs; feed < task->inputs + task->input_count; feed++) {
     const lk_tensor *input = lk_plan_feed(cached->plan, feed->name);
-    if (input) fill(feed, cached, own->samples, input);
+    if (!input) continue;
+    if (feed->name == task->image_input) {
+      LK_TRY(fill_images(engine, replica, portion, input));
+    } else {
+      fill(feed, cached, own->samples, input);
+    }
     LK_TRY(lk_plan_send(cached->plan, feed->name));
   }
-  return feed_labels(cached, own->samples);
+  LK_TRY(feed_labels(cached, own->samples));
+  cached->is_stocked = true;
+  cached->stock = samples;
+  return LK_OK;
 }
 
 static lk_status feed_values(lk_plan *plan, const char *name, const void *values) {
@@ -115,17 +161,14 @@ static lk_status feed_scalars(const running *self, lk_plan *plan, lk_batch sampl
   return feed_values(plan, LK_FACTORS_INPUT, factors);
 }
 
-/* Gathers and sends the samples that follow `part`, while the device is busy with that. */
-static lk_status feed_ahead(const running *self, int replica, int part) {
-  const lk_task *task = self->job->task;
-  bool is_last = part + 1 == lk_parts_of(task, self->batch);
-  lk_batch batch = is_last ? lk_batch_at(&task->sampler, self->job->index + 1) : self->batch;
-  /* Scoring starts from its first batch each time. */
-  if (task->mode != LK_TRAINING && batch.epoch > 0) return LK_OK;
-  lk_portion next = lk_portion_of(self->engine, replica, task, batch, is_last ? 0 : part + 1);
-  lk_replica *own = &self->engine->replicas[replica];
-  lk_cached_plan *cached = lk_find_plan(own, &next);
-  return cached ? feed_samples(own, cached, next.samples) : LK_OK;
+/* Gathers and sends the samples that follow, while the device is busy with these. */
+static lk_status feed_ahead(lk_engine *engine, int replica, const lk_portion *own) {
+  lk_portion next;
+  if (!find_following(engine, replica, own, &next)) return LK_OK;
+  lk_cached_plan *cached = lk_find_plan(&engine->replicas[replica], &next);
+  /* A bad image is for its own step to report. */
+  lk_status status = cached ? feed_samples(engine, replica, &next, cached) : LK_OK;
+  return status == LK_INVALID ? LK_OK : status;
 }
 
 static double fetched_sum(const lk_plan *plan, const char *name) {
@@ -144,11 +187,11 @@ static lk_status run_part(const running *self, int replica, int part, double tar
   lk_cached_plan *cached = NULL;
   LK_TRY(lk_obtain_plan(self->engine, replica, &next, &cached));
   lk_plan *plan = cached->plan;
-  LK_TRY(feed_samples(own, cached, next.samples));
+  LK_TRY(feed_samples(self->engine, replica, &next, cached));
   LK_TRY(feed_scalars(self, plan, next.samples, targets));
   LK_TRY(lk_plan_start(plan, own->regions));
   cached->is_stocked = false;
-  if (!plan->target->device.is_host) LK_TRY(feed_ahead(self, replica, part));
+  if (!plan->target->device.is_host) LK_TRY(feed_ahead(self->engine, replica, &next));
   LK_TRY(lk_plan_finish(plan));
 
   totals[LK_LOSS_SUM] += fetched_sum(plan, LK_LOSS_RESULT);

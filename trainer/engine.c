@@ -36,7 +36,8 @@ static lk_status adopt_model(lk_engine *engine, const lk_graph *graph) {
       lk_arena_alloc(&engine->arena, (size_t)engine->settings.replicas, sizeof *engine->replicas);
   engine->layouts =
       lk_arena_alloc(&engine->arena, (size_t)engine->settings.replicas, sizeof *engine->layouts);
-  LK_ALLOCATED(frozen && engine->replicas && engine->layouts);
+  engine->classes = json_array();
+  LK_ALLOCATED(frozen && engine->replicas && engine->layouts && engine->classes);
   LK_TRY(match_parameters(model, "freeze", engine->settings.freeze, frozen));
   for (int i = 0; i < model->weight_count; i++)
     model->weights[i].trainable &= !frozen[i];
@@ -66,6 +67,8 @@ void lk_engine_close(lk_engine *engine) {
   for (int r = 0; engine->team && r < engine->settings.replicas; r++) {
     lk_replica *own = &engine->replicas[r];
     lk_device *device = &lk_team_target(engine->team, r)->device;
+    for (int i = 0; i < LK_MAX_TASKS; i++)
+      lk_prefetcher_destroy(own->readers[i].prefetcher);
     for (int i = 0; i < own->plan_count; i++)
       lk_plan_destroy(own->plans[i].plan);
     device->release(device, own->regions[LK_WORKSPACE], own->workspace_bytes);
@@ -73,6 +76,7 @@ void lk_engine_close(lk_engine *engine) {
   lk_state_release(&engine->state);
   lk_team_destroy(engine->team);
   lk_graph_destroy(engine->model);
+  json_decref(engine->classes);
   lk_arena_free(&engine->arena);
   *engine = (lk_engine){0};
 }
@@ -129,7 +133,10 @@ static lk_status prepare_replica(void *context, int replica) {
 lk_status lk_engine_add_task(lk_engine *engine, lk_task *task, lk_mode mode, const lk_data *data,
                              int64_t steps) {
   lk_world *world = engine->world;
-  *task = (lk_task){.model = engine->model, .settings = &engine->settings, .mode = mode};
+  *task = (lk_task){.model = engine->model,
+                    .settings = &engine->settings,
+                    .mode = mode,
+                    .classes = engine->classes};
   LK_TRY(lk_world_agree(world, check_task(engine, task, data)));
   LK_TRY(lk_world_require_same(world, task->fingerprint + task->ignores_labels, "the data"));
   preparing self = {engine, task, steps >= lk_steps_per_epoch(&task->sampler)};

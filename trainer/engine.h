@@ -4,6 +4,7 @@
 #ifndef LK_TRAINER_ENGINE_H
 #define LK_TRAINER_ENGINE_H
 
+#include "data/prefetch.h"
 #include "executor/plan.h"
 #include "executor/state.h"
 #include "executor/team.h"
@@ -15,6 +16,7 @@
 /* Dense data needs at most ten: a full and a short batch, each in four kinds of part, and two for
  * scoring. */
 enum { LK_MAX_PLANS = 48 };
+enum { LK_MAX_TASKS = 3 };
 
 typedef struct lk_cached_plan {
   const lk_task *task;
@@ -33,6 +35,10 @@ typedef struct lk_replica {
   size_t workspace_bytes, most_rows;
   char *regions[LK_REGION_COUNT];
   int64_t *samples; /* Room for one part's sample numbers. */
+  struct lk_image_reader {
+    const lk_task *task;
+    lk_prefetcher *prefetcher;
+  } readers[LK_MAX_TASKS];
 } lk_replica;
 
 typedef struct lk_engine {
@@ -40,6 +46,7 @@ typedef struct lk_engine {
   lk_settings settings;
   lk_graph *model; /* Without its weights' data, and with the frozen ones marked. */
   lk_arena arena;
+  json_t *classes;
   lk_team *team;
   int threads;
   lk_replica *replicas;
@@ -100,7 +107,8 @@ lk_status lk_engine_score(lk_engine *engine, const lk_task *task, const atomic_b
 /* One replica's share of one part of a batch. */
 typedef struct lk_portion {
   const lk_task *task;
-  lk_batch part, samples;
+  lk_batch batch, part, samples;
+  int number; /* Of the part. */
   lk_duty duty;
 } lk_portion;
 

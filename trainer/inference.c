@@ -8,28 +8,33 @@
 #include <string.h>
 
 /* Only what says how to score a model carries over from its run; the layout is this launch's. */
-static lk_status inherit_from_run(lk_settings *settings, const char *text) {
+static lk_status inherit_from_run(lk_settings *settings, const json_t *stored) {
   /* Each with the setting that it depends on, which must not be given either. */
   static const char *const names[][2] = {{"loss", "loss"},
                                          {"label-smoothing", "loss"},
                                          {"batch", "batch"},
                                          {"accumulate", "batch"},
-                                         {"per-replica", "per-replica"}};
-  json_t *stored = NULL;
-  LK_TRY(lk_json_parse(text, strlen(text), "the run's settings", &stored));
+                                         {"per-replica", "per-replica"},
+                                         {"context", "context"},
+                                         {"image-size", "image-size"},
+                                         {"normalize", "normalize"},
+                                         {"augment", "augment"}};
+
   json_t *chosen = json_object();
   for (size_t i = 0; i < LK_COUNT(names); i++)
     if (!lk_settings_given(settings, names[i][1]))
       json_object_set(chosen, names[i][0], json_object_get(stored, names[i][0]));
   lk_status status = lk_settings_inherit(settings, chosen, false);
   json_decref(chosen);
-  json_decref(stored);
+
   return status;
 }
 
-static lk_status settle(const lk_graph *graph, lk_settings *settings) {
+static lk_status settle(const lk_graph *graph, lk_settings *settings, json_t **stored) {
+  const char *text = graph->run_settings;
   LK_TRY(lk_graph_status(graph));
-  if (graph->run_settings) LK_TRY(inherit_from_run(settings, graph->run_settings));
+  if (text) LK_TRY(lk_json_parse(text, strlen(text), "the run's settings", stored));
+  if (text) LK_TRY(inherit_from_run(settings, *stored));
   return lk_settings_resolve(settings);
 }
 
@@ -37,8 +42,16 @@ static lk_status open_engine(lk_engine *engine, lk_task *task, lk_mode mode, lk_
                              const lk_job *job) {
   lk_settings settings = lk_settings_or_defaults(job->settings);
   LK_REQUIRE(job->graph && job->data, "a graph and data are both needed");
-  LK_TRY(lk_world_agree(world, settle(job->graph, &settings)));
-  LK_TRY(lk_engine_open(engine, world, job->graph, &settings));
+  json_t *stored = NULL;
+  lk_status status = lk_world_agree(world, settle(job->graph, &settings, &stored));
+  if (status == LK_OK) status = lk_engine_open(engine, world, job->graph, &settings);
+  json_t *classes = json_object_get(stored, "classes");
+  if (status == LK_OK && classes) {
+    json_decref(engine->classes);
+    engine->classes = json_incref(classes);
+  }
+  json_decref(stored);
+  LK_TRY(status);
   LK_TRY(lk_engine_add_task(engine, task, mode, job->data, INT64_MAX));
   LK_TRY(lk_engine_reserve(engine));
   return lk_engine_load(engine, job->graph);

@@ -65,7 +65,10 @@ static lk_status load_run(const char *folder, const json_t *description, lk_grap
   if (status == LK_OK) status = copy_weights(&checkpoint.files[LK_MODEL_FILE], *out);
   lk_checkpoint_close(&checkpoint);
   LK_TRY(status);
-  char *settings = json_dumps(json_object_get(description, "settings"), JSON_COMPACT);
+  json_t *stored = json_object_get(description, "settings");
+  json_t *classes = json_object_get(json_object_get(description, "data"), "classes");
+  LK_ALLOCATED(!classes || json_object_set(stored, "classes", classes) == 0);
+  char *settings = json_dumps(stored, JSON_COMPACT);
   (*out)->run_settings = lk_graph_copy_text(*out, settings);
   free(settings);
   LK_ALLOCATED((*out)->run_settings);

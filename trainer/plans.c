@@ -27,7 +27,8 @@ lk_portion lk_portion_of(lk_engine *engine, int replica, const lk_task *task, lk
                          int part) {
   const lk_comm *comm = lk_team_target(engine->team, replica)->comm;
   int parts = lk_parts_of(task, batch);
-  lk_portion own = {.task = task, .part = lk_batch_part(batch, part, parts)};
+  lk_portion own = {
+      .task = task, .batch = batch, .part = lk_batch_part(batch, part, parts), .number = part};
   own.samples = lk_batch_part(own.part, comm->rank, comm->size);
   own.duty = (lk_duty){.layout = &engine->layouts[replica],
                        .comm = comm,

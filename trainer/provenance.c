@@ -111,13 +111,16 @@ static bool is_read(const lk_task *task, const lk_array *array) {
   return &array->tensor == task->labels;
 }
 
-lk_status lk_describe_data(const lk_data *data, const lk_task *task, json_t **out) {
+lk_status lk_describe_data(const lk_task *task, json_t **out) {
+  const lk_data *data = task->data;
   json_t *sources = json_array();
   json_t *arrays = json_object();
   *out = json_pack("{s:o, s:I, s:o, s:o}", "sources", sources, "samples",
                    (json_int_t)task->sampler.samples, "fingerprint",
                    lk_json_hash(task->fingerprint), "arrays", arrays);
   LK_ALLOCATED(*out);
+  LK_ALLOCATED(json_array_size(task->classes) == 0 ||
+               json_object_set(*out, "classes", task->classes) == 0);
   /* Arrays in memory cannot be reopened, so data with any has no sources. */
   for (int i = 0; !data->has_memory_arrays && i < data->source_count; i++)
     LK_REQUIRE(json_array_append_new(sources, json_string(data->sources[i])) == 0,

@@ -11,7 +11,7 @@ lk_status lk_record_model(json_t *description, const lk_graph *graph);
 lk_status lk_check_model(const char *folder, const json_t *description, const lk_graph *graph);
 
 /* The sources of the data, and the shape and checksum of each array that the task reads. */
-lk_status lk_describe_data(const lk_data *data, const lk_task *task, json_t **out);
+lk_status lk_describe_data(const lk_task *task, json_t **out);
 
 /* Refuses data whose description differs from the stored one. */
 lk_status lk_check_data(const char *folder, const json_t *stored, const json_t *given);

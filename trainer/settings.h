@@ -12,6 +12,8 @@ enum { LK_CROSS_ENTROPY, LK_MSE, LK_BCE, LK_MODEL_LOSS };
 enum { LK_SGD, LK_ADAM, LK_ADAMW };
 enum { LK_CONSTANT_RATE, LK_COSINE_RATE, LK_LINEAR_RATE, LK_STEP_RATE };
 enum { LK_PRECISION_FP32, LK_PRECISION_BF16, LK_PRECISION_FP16, LK_PRECISION_AUTO };
+enum { LK_LIKE_IMAGENET, LK_UNIT_RANGE, LK_SIGNED_RANGE };
+enum { LK_AUGMENT_FLIP = 1, LK_AUGMENT_CROP = 2 }; /* Bits. */
 enum { LK_QUANTIZE_NONE, LK_QUANTIZE_INT8 };
 enum { LK_DEVICE_AUTO, LK_DEVICE_CPU, LK_DEVICE_CUDA };
 enum { LK_WIRE_FP32, LK_WIRE_BF16 };
@@ -24,6 +26,8 @@ enum { LK_UNDECIDED = -1 };
 struct lk_settings {
   uint64_t given; /* A bit per setting. */
   int loss, optimizer, schedule, precision, quantize, device, strategy, gradient_wire;
+  int normalize, augment;
+  int64_t context, image_size;
   double label_smoothing, lr, momentum, weight_decay, betas[2], eps, clip_norm, gamma, bucket_mb,
       timeout;
   int64_t warmup, step_size, batch, accumulate, steps, epochs, seed;

@@ -136,12 +136,10 @@ static lk_status check_tasks(start *self) {
 static lk_status check_data(start *self) {
   const lk_job *job = &self->job;
   if (!job->folder || self->world->rank != 0) return LK_OK;
-  LK_TRY(lk_describe_data(job->data, &self->trainer->training, &self->data));
+  LK_TRY(lk_describe_data(&self->trainer->training, &self->data));
   if (self->stored)
     LK_TRY(lk_check_data(job->folder, json_object_get(self->stored, "data"), self->data));
-  return job->eval_data
-             ? lk_describe_data(job->eval_data, &self->trainer->scoring, &self->eval_data)
-             : LK_OK;
+  return job->eval_data ? lk_describe_data(&self->trainer->scoring, &self->eval_data) : LK_OK;
 }
 
 static lk_status write_run(start *self) {

@@ -66,9 +66,15 @@ static lk_shape squeezed(const lk_shape *shape, int first) {
   return out;
 }
 
-static lk_status fit_input(lk_feed *feed) {
+static lk_shape shape_of_images(const lk_image_recipe *recipe) {
+  if (recipe->is_channels_last) return LK_SHAPE(0, recipe->height, recipe->width, recipe->channels);
+  return LK_SHAPE(0, recipe->channels, recipe->height, recipe->width);
+}
+
+static lk_status fit_input(const lk_task *task, lk_feed *feed) {
   lk_shape *want = &feed->type.shape;
-  lk_shape have = feed->array->type.shape;
+  lk_shape have =
+      feed->name == task->image_input ? shape_of_images(&task->recipe) : feed->array->type.shape;
   have.dims[0] = want->dims[0];
   if (lk_shapes_agree(want, &have)) {
     *want = have;
@@ -101,7 +107,7 @@ static lk_status bind_input(checker *self, const lk_node *node, lk_feed *feed) {
   if (self->data) {
     LK_TRY(find_array(self, feed->name, &feed->array));
     LK_TRY(count_rows(self, feed->name, feed->array, feed->set));
-    return fit_input(feed);
+    return fit_input(task, feed);
   }
   lk_shape sample = squeezed(&feed->type.shape, 1);
   LK_REQUIRE(lk_shape_is_known(&sample), "the input '%s' is %s, so its size depends on --data",
@@ -280,7 +286,8 @@ lk_status lk_task_init(lk_task *task, const lk_data *data, int replicas, lk_aren
                                .seed = (uint64_t)settings->seed,
                                .shuffles = trains && !settings->no_shuffle};
 
-  checker self = {.task = task, .data = data};
+  LK_TRY(lk_adopt_data(task, data, arena));
+  checker self = {.task = task, .data = task->data};
   LK_TRY(bind_arrays(&self, arena));
   if (task->mode != LK_PREDICTING) LK_TRY(drop_other_outputs(task, arena));
   if (task->fixed_rows && !trains) task->sampler.batch = task->fixed_rows * replicas;

@@ -30,7 +30,11 @@ typedef struct lk_task {
   const lk_graph *model;
   const lk_settings *settings;
   lk_mode mode;
+  json_t *classes; /* The names of images' classes, by number. The first task with any fills it. */
 
+  const lk_data *data;
+  const char *image_input; /* The one that takes the data's images, or NULL. */
+  lk_image_recipe recipe;
   lk_sampler sampler;
   int parts;          /* That a batch is cut into. */
   int64_t fixed_rows; /* The batch that the model was exported for, or 0 for any. */
@@ -59,9 +63,12 @@ typedef struct lk_step_size {
   const lk_extent *extents; /* Per sequence set. */
 } lk_step_size;
 
-/* Fills in a task whose first three fields are set, for `replicas` in the job. Without data, it
+/* Fills in a task whose first four fields are set, for `replicas` in the job. Without data, it
  * only has shapes. Reports what is wrong with all the arrays at once. */
 lk_status lk_task_init(lk_task *task, const lk_data *data, int replicas, lk_arena *arena);
+
+/* For task.c, from sources.c: sets task->data, with any text or images as arrays. */
+lk_status lk_adopt_data(lk_task *task, const lk_data *data, lk_arena *arena);
 
 /* ---- probe.c ---- */
 

@@ -12,8 +12,9 @@ typedef struct lk_data lk_data;
 LK_API LK_MUST_USE lk_status lk_data_create(lk_data **out);
 LK_API void lk_data_destroy(lk_data *data);
 
-/* Adds a folder of .npy and IDX files, an .npz, or NAME=FILE. Files are mapped where their format
- * allows, and must not change while `data` lives. */
+/* Adds a folder of .npy and IDX files, an .npz or .safetensors, NAME=FILE, a .txt, a .bin of
+ * tokens, or a folder of images. Files are mapped where their format allows, and must not change
+ * while `data` lives. */
 LK_API LK_MUST_USE lk_status lk_data_add(lk_data *data, const char *source);
 
 /* Adds a row-major array without copying it. `elements` must outlive `data`. */
