@@ -167,12 +167,12 @@ static void find_folded_parameters(const lk_survey *survey, bool lacks_parameter
 }
 
 /* An optimizer that ran after the export keeps the list, but not what it names. */
-static void find_stale_names(const lk_survey *survey, const lk_graph *imported, lk_text *faults) {
+static void find_stale_names(const lk_survey *survey, lk_graph *imported, lk_text *faults) {
   json_t *roles = survey->roles;
   for (void *item = json_object_iter(roles); item; item = json_object_iter_next(roles, item)) {
     const char *name = json_object_iter_key(item);
     bool is_listed = name[0] && json_integer_value(json_object_iter_value(item)) == LK_IS_PARAMETER;
-    if (is_listed && lk_find_weight(imported, name) < 0) {
+    if (is_listed && !lk_has_leaf(imported, name)) {
       lk_text_add(faults, "; ", LK_TRAINABLE_KEY " names '%s', which is no weight of the file",
                   name);
       return;

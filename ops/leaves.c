@@ -12,12 +12,9 @@ static lk_status check_name(const char *name) {
   return LK_OK;
 }
 
-static lk_status check_new_leaf(const lk_graph *g, const char *name) {
+static lk_status check_new_leaf(lk_graph *g, const char *name) {
   LK_TRY(check_name(name));
-  bool taken = lk_find_weight(g, name) >= 0;
-  for (int i = 0; !taken && i < g->node_count; i++)
-    taken = g->nodes[i]->op == &lk_op_input && strcmp(g->nodes[i]->name, name) == 0;
-  LK_REQUIRE(!taken, "the name '%s' is taken", name);
+  LK_REQUIRE(!lk_has_leaf(g, name), "the name '%s' is taken", name);
   return LK_OK;
 }
 

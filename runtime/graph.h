@@ -44,6 +44,12 @@ typedef struct lk_batch_share {
   int64_t first, rows, total;
 } lk_batch_share;
 
+typedef struct lk_leaf_names {
+  const char **slots;
+  size_t count, room;
+  int weights_seen, nodes_seen;
+} lk_leaf_names;
+
 struct lk_graph {
   lk_arena *arena;
   lk_arena own_arena; /* Used by a graph that no other one outlives. */
@@ -52,6 +58,7 @@ struct lk_graph {
   lk_weight *weights;
   lk_result *results;
   int node_count, value_count, weight_count, result_count;
+  lk_leaf_names leaf_names; /* For lk_has_leaf(). */
 
   const char *scope; /* The name that new nodes get. */
   lk_status status;
@@ -125,6 +132,10 @@ lk_tensor lk_constant_of(const lk_graph *g, lk_value value);
 
 /* The weight's place in graph->weights, or -1. */
 int lk_find_weight(const lk_graph *g, const char *name);
+
+/* Whether an input or weight has that name, in constant time. Running out of memory is the graph's
+ * error. */
+bool lk_has_leaf(lk_graph *g, const char *name);
 
 /* ---- Emitting nodes (emit.c) ---- */
 
