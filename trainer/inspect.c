@@ -2,6 +2,7 @@
 #include "trainer/engine.h"
 
 #include "checkpoint/checkpoint.h"
+#include "executor/shards.h"
 #include "onnx/lower.h"
 #include "onnx/onnx.h"
 #include "onnx/quantize.h"
@@ -136,6 +137,8 @@ static void describe_step(inspection *self) {
   put(self, "buckets", buckets);
   put(self, "state_bytes",
       json_integer((json_int_t)lk_state_bytes(engine->layouts, plan->target->comm->members)));
+  put(self, "checkpoint_copy_bytes",
+      json_integer((json_int_t)lk_shard_copy_bytes(engine->layouts, plan->target->comm->size)));
   put(self, "workspace_bytes", json_integer((json_int_t)replica->workspace_bytes));
 }
 

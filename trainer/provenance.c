@@ -102,13 +102,11 @@ static uint64_t checksum_of(const lk_tensor *array) {
 }
 
 static bool is_read(const lk_task *task, const lk_array *array) {
-  for (int i = 0; i < task->input_count; i++) {
-    const char *name = task->inputs[i].name;
-    if (strcmp(array->name, name) == 0 ||
-        strcmp(array->name, lk_path_of("%s.offsets", name).text) == 0)
-      return !array->problem;
-  }
-  return &array->tensor == task->labels;
+  for (int i = 0; i < task->input_count; i++)
+    if (task->inputs[i].array == &array->tensor) return true;
+  for (int i = 0; i < task->set_count; i++)
+    if (task->sets[i].offsets == &array->tensor) return true;
+  return task->labels == &array->tensor;
 }
 
 lk_status lk_describe_data(const lk_task *task, json_t **out) {

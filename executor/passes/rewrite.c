@@ -87,7 +87,9 @@ void lk_rewrite_keep_results(lk_rewrite *rewrite) {
 
 lk_status lk_rewrite_end(lk_rewrite *rewrite, lk_graph **out) {
   LK_TRY(lk_graph_status(rewrite->to));
-  if (lk_graph_verify(rewrite->to) != LK_OK) return lk_context(LK_FAILED, "a pass broke the graph");
+  lk_status status = lk_graph_verify(rewrite->to);
+  if (status == LK_NO_MEMORY) return status;
+  if (status != LK_OK) return lk_context(LK_FAILED, "a pass broke the graph");
   *out = rewrite->to;
   return LK_OK;
 }
