@@ -93,6 +93,7 @@ static lk_status import_constant(importer *self, const Pb__Node *node) {
   LK_TRY(lk_decode_constant(node, &self->files, self->g->arena, &tensor));
   if (tensor.type.dtype == LK_NO_DTYPE)
     return name_value(self, node->outputs[0], json_string("Constant with strings or sparse data"));
+  if (lk_is_weight_in_node(&self->survey, node)) return add_stored(self, node->outputs[0], &tensor);
   lk_value constant = lk_graph_add_constant(self->g, &tensor.type, tensor.data);
   return name_value(self, node->outputs[0], json_integer(constant));
 }

@@ -38,6 +38,39 @@ static int read_kinds(lk_survey *survey, size_t count, Pb__Value *const *values)
   return failed;
 }
 
+/* The inputs that decide a shape or a setting, as a mask. */
+static unsigned setting_inputs(const Pb__Node *node) {
+  static const struct {
+    const char *type;
+    unsigned inputs;
+  } ops[] = {{"Resize", ~1U}, {"Upsample", ~1U},       {"Reshape", ~1U},
+             {"Expand", ~1U}, {"Slice", ~1U},          {"Tile", ~1U},
+             {"Pad", ~1U},    {"OneHot", ~1U},         {"Dropout", ~1U},
+             {"Range", ~0U},  {"ConstantOfShape", ~0U}};
+  for (size_t i = 0; i < LK_COUNT(ops); i++)
+    if (is_op(node, ops[i].type)) return ops[i].inputs;
+  return 0;
+}
+
+/* Some writers store settings, such as a Resize's scales, as they store weights. Walking backwards,
+ * this marks all that a setting is computed from. */
+static int mark_settings(lk_survey *survey) {
+  const Pb__Graph *graph = survey->model->graph;
+  int failed = 0;
+  for (size_t i = graph->n_nodes; i-- > 0;) {
+    const Pb__Node *node = graph->nodes[i];
+    const json_t *role = node->n_outputs ? json_object_get(survey->roles, node->outputs[0]) : NULL;
+    unsigned inputs = setting_inputs(node);
+    if (role && json_integer_value(role) == LK_IS_CONSTANT)
+      inputs = is_op(node, "CastLike") ? 1 : ~0U;
+    if (is_op(node, "Shape") || is_op(node, "Size")) continue;
+    for (size_t k = 0; k < node->n_inputs; k++)
+      if (node->inputs[k][0] && lk_mask_has(inputs, (int)LK_MIN(k, 31)))
+        failed |= set_role(survey, node->inputs[k], strlen(node->inputs[k]), LK_IS_CONSTANT);
+  }
+  return failed;
+}
+
 lk_status lk_survey_model(const Pb__Model *model, lk_survey *out) {
   const Pb__Graph *graph = model->graph;
   const char *list = lk_find_entry(model->n_metadata, model->metadata, LK_TRAINABLE_KEY);
@@ -49,6 +82,7 @@ lk_status lk_survey_model(const Pb__Model *model, lk_survey *out) {
 
   int failed = !out->roles;
   if (signature_of(graph)) failed |= read_kinds(out, graph->n_values, graph->values);
+  if (out->source == LK_BY_GUESS) failed |= mark_settings(out);
   for (size_t length = 0; list && *list; list += length + (list[length] != '\0')) {
     length = strcspn(list, "\n");
     failed |= set_role(out, list, length, LK_IS_PARAMETER);
@@ -73,6 +107,13 @@ lk_initializer_role lk_role_of(const lk_survey *survey, const char *name, const 
   if (signature_of(survey->model->graph) || (type->shape.rank == 0 && !stores_weights_only))
     return LK_IS_CONSTANT;
   return survey->source == LK_BY_LIST ? LK_IS_BUFFER : LK_IS_PARAMETER;
+}
+
+/* paddle2onnx leaves weights their names, and starts those of its own values in these ways. */
+bool lk_is_weight_in_node(const lk_survey *survey, const Pb__Node *node) {
+  const char *name = node->outputs[0];
+  return survey->source == LK_BY_GUESS && strstr(survey->model->graph->name, "PaddlePaddle") &&
+         !starts_with(name, "helper.") && !starts_with(name, "p2o.") && !starts_with(name, "auto.");
 }
 
 /* TorchScript's own values are named by a path or a number. A parameter's name may start with one,

@@ -24,6 +24,9 @@ lk_status lk_survey_model(const Pb__Model *model, lk_survey *out);
 
 lk_initializer_role lk_role_of(const lk_survey *survey, const char *name, const lk_type *type);
 
+/* Whether this Constant node counts as an initializer. */
+bool lk_is_weight_in_node(const lk_survey *survey, const Pb__Node *node);
+
 /* Whether this node, whose input is a parameter, stands for another one with equal first values. */
 bool lk_is_merged_parameter(const lk_survey *survey, const Pb__Node *node);
 

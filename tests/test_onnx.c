@@ -316,6 +316,24 @@ static void tied_initializer_sums_its_gradients(void **state) {
 
 /* ---- Reading ---- */
 
+static void settings_stored_like_weights_are_constants(void **state) {
+  describe_layers("stored w f32[2]; stored half f32[2]{0.5,0.5}; stored v f32[2]{2,2}; "
+                  "a = Mul x w; scales = Mul half v; b = Resize a - scales; s = Shape b; "
+                  "y = Reshape b s");
+  expect_sound();
+  expect_weights("w");
+}
+
+static void paddle_keeps_weights_in_constant_nodes(void **state) {
+  describe_layers("fc.w_0 = Constant value=f32[2]; helper.constant.0 = Constant value=f32[2]; "
+                  "a = Mul x fc.w_0; y = Add a helper.constant.0");
+  expect_sound();
+  expect_weights("");
+  draft.proto.name = "Model from PaddlePaddle.";
+  expect_sound();
+  expect_weights("fc.w_0");
+}
+
 static void shape_arithmetic_follows_the_batch(void **state) {
   describe("input x f32[?,?]; s = Shape x; n = Gather s i64[]{0}; r = Range i64[]{0} n i64[]{1}; "
            "u = Unsqueeze r i64[1]{1}; c = CastLike u x; y = Add x c; output y f32[?,?]");
@@ -575,6 +593,8 @@ int main(void) {
       MODEL_TEST(objection_stops_training_unless_as_exported),
       MODEL_TEST(momentum_is_the_share_that_stays),
       MODEL_TEST(tied_initializer_sums_its_gradients),
+      MODEL_TEST(settings_stored_like_weights_are_constants),
+      MODEL_TEST(paddle_keeps_weights_in_constant_nodes),
       MODEL_TEST(shape_arithmetic_follows_the_batch),
       MODEL_TEST(all_missing_ops_are_in_one_message),
       MODEL_TEST(broken_graphs_are_refused_by_name),

@@ -29,6 +29,7 @@ class Source:
     shape: tuple[int, ...]
     predict: Callable[[Array], Array]
     step: Callable[[Array, Array], float]  # Trains on a batch, and gives its loss.
+    flags: list[str]
 
 
 def paddle_source(path: Path) -> Source:
@@ -57,7 +58,7 @@ def paddle_source(path: Path) -> Source:
         optimizer.clear_grad()
         return float(loss)
 
-    return Source((3, 12, 12), lambda x: np.asarray(model(paddle.to_tensor(x))), step)
+    return Source((3, 12, 12), lambda x: np.asarray(model(paddle.to_tensor(x))), step, ["--as-exported"])
 
 
 def keras_source(path: Path) -> Source:
@@ -65,8 +66,7 @@ def keras_source(path: Path) -> Source:
     from keras import layers
 
     keras.utils.set_random_seed(0)
-    # tf2onnx drops a bias of zeros, and gives an LSTM two biases where Keras has one.
-    biased = {"bias_initializer": "random_normal"}
+    biased = {"bias_initializer": "random_normal"}  # tf2onnx drops a bias of zeros.
     x = y = keras.Input((12, 12, 3), name="x")
     for layer in (
         layers.Conv2D(8, 3, strides=2, padding="same", activation="relu", **biased),
@@ -89,7 +89,8 @@ def keras_source(path: Path) -> Source:
         model.reset_metrics()
         return float(model.train_on_batch(x, labels))
 
-    return Source((12, 12, 3), lambda x: np.asarray(model(x)), step)
+    # ONNX's LSTM has two biases where Keras has one or none, so they are left out on both sides.
+    return Source((12, 12, 3), lambda x: np.asarray(model(x)), step, ["--freeze", "B0_*"])
 
 
 def on_two_ranks(*args: object) -> None:
@@ -115,7 +116,7 @@ def compare(make_source: Callable[[Path], Source], folder: Path) -> bool:
     output_error = relative_error(predicted, source.predict(x))
 
     on_two_ranks(
-        "train", model, "--data", data, "--out", run, "--as-exported", "--quiet", "--no-shuffle",
+        "train", model, "--data", data, "--out", run, *source.flags, "--quiet", "--no-shuffle",
         "--loss", "cross-entropy", "--optimizer", "sgd", "--lr", RATE, "--batch", BATCH,
         "--epochs", EPOCHS,
     )  # fmt: skip
