@@ -6,10 +6,12 @@
 #include "onnx/body.h"
 #include "onnx/builders.h"
 
+#include <lockstep/sequences.h>
+
 /* All of them come from outside the loop. */
 typedef struct bag {
   lk_value table, ids, weights, starts, ends;
-  lk_attrs reduction;
+  lk_pooling pooling;
 } bag;
 
 /* The node within that makes `name`, if it is of `type` and has at least `inputs` inputs. */
@@ -77,7 +79,8 @@ static bool find_bag(const lk_body *body, bag *found) {
   if (!reduce) reduce = maker_of(body, result, "ReduceSum", 1);
   if (!reduce || !has_only_axis(body, reduce, 0) || lk_integer_attribute(reduce, "keepdims", 1))
     return false;
-  found->reduction = (lk_attrs){.mean = mean != NULL, .largest = largest != NULL};
+  if (mean) found->pooling = LK_POOL_MEAN;
+  if (largest) found->pooling = LK_POOL_MAX;
 
   const Pb__Node *product = maker_of(body, reduce->inputs[0], "Mul", 2);
   const Pb__Node *column = product ? maker_of(body, product->inputs[1], "Unsqueeze", 1) : NULL;
@@ -105,14 +108,38 @@ static bool are_even(const lk_graph *g, const bag *found, int64_t bags) {
   return even;
 }
 
+/* Whether each bag ends where the next starts, so that `starts` are a ragged tensor's offsets. */
+static bool are_offsets(const lk_graph *g, const bag *found, int64_t bags) {
+  const lk_node *rest = lk_made_by(g, found->ends, &lk_op_slice);
+  return rest && rest->inputs[0] == found->starts && rest->attrs.start == 1 &&
+         rest->attrs.step == 1 && lk_dim(g, found->starts, 0) == bags + 1;
+}
+
+/* Offsets without the last would be read as one bag too many. */
+static lk_status check_last_offset(const lk_graph *g, const bag *found) {
+  const lk_node *join = lk_made_by(g, found->starts, &lk_op_concat);
+  if (!join || g->as_written || !lk_made_by(g, join->inputs[0], &lk_op_input)) return LK_OK;
+  return lk_fail(LK_UNSUPPORTED,
+                 "an EmbeddingBag with offsets must be exported with include_last_offset=True, "
+                 "and with its inputs named NAME and NAME.offsets");
+}
+
 lk_status lk_lower_embedding_bag(const lk_body *body, int64_t bags) {
   lk_graph *g = body->call->g;
-  bag found = {0};
-  if (!find_bag(body, &found) || !are_even(g, &found, bags)) return LK_OK;
-  lk_value rows =
-      lk_gather(g, found.table, lk_reshape(g, found.ids, LK_SHAPE(bags, LK_UNKNOWN)), 0);
+  bag found = {.pooling = LK_POOL_SUM};
+  if (!find_bag(body, &found)) return LK_OK;
+  LK_TRY(check_last_offset(g, &found));
+  bool is_ragged = !are_even(g, &found, bags);
+  if (is_ragged && (g->as_written || !are_offsets(g, &found, bags))) return LK_OK;
+  lk_shape shape = is_ragged ? lk_shape_of(g, found.ids) : LK_SHAPE(bags, LK_UNKNOWN);
+  lk_value rows = lk_gather(g, found.table, lk_reshape(g, found.ids, shape), 0);
   if (found.weights)
-    rows = lk_mul(g, rows, lk_reshape(g, found.weights, LK_SHAPE(bags, LK_UNKNOWN, 1)));
-  body->call->outputs[0] = lk_emit_on_axes(g, &lk_op_reduce, found.reduction, rows, 1, (int[]){1});
-  return lk_graph_status(g);
+    rows = lk_mul(g, rows, lk_add_axis(g, lk_reshape(g, found.weights, shape), shape.rank));
+  lk_attrs reduction = {.mean = found.pooling == LK_POOL_MEAN,
+                        .largest = found.pooling == LK_POOL_MAX};
+  lk_ragged ragged = {rows, 1, {lk_cast(g, found.starts, LK_I64)}};
+  body->call->outputs[0] = is_ragged
+                               ? lk_sequence_pool(g, ragged, found.pooling)
+                               : lk_emit_on_axes(g, &lk_op_reduce, reduction, rows, 1, (int[]){1});
+  return LK_OK;
 }

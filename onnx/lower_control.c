@@ -117,7 +117,7 @@ static lk_status unroll_loop(lk_body *body) {
   LK_TRY(read_condition(call, condition, &goes_on));
   if (goes_on != 0 && limit >= 1 && limit < INT32_MAX && self.carried == 0 && self.collected == 1)
     LK_TRY(lk_lower_embedding_bag(body, (int64_t)limit));
-  if (call->outputs[0]) return LK_OK;
+  if (call->outputs[0] || g->status != LK_OK) return LK_OK;
 
   self.inputs[1] = condition ? condition : lk_scalar(g, LK_BOOL, 1);
   while (goes_on != 0 && self.trips < limit) {

@@ -8,10 +8,58 @@ static lk_value gather_batched(lk_graph *g, lk_value table, lk_value indices, in
                  LK_INPUTS(table, indices));
 }
 
+/* ---- Gather ----
+ * TorchScript writes x[arange(len(x)), i], and dynamo writes as_strided(), as a lookup in the
+ * flattened batch. That would seem to mix the samples, so each is given its own table again. */
+
+/* Whether `indices` are constant, and on each step of axis 0 are those before plus `pitch`. */
+static bool steps_by(const lk_graph *g, lk_value indices, int64_t samples, int64_t pitch,
+                     int64_t below) {
+  lk_tensor list = lk_constant_of(g, indices);
+  size_t each = lk_size(&list) / (size_t)samples;
+  bool steps = list.data && !lk_is_float(list.type.dtype) && lk_dim(g, indices, 0) == samples;
+  for (size_t i = 0, count = lk_size(&list); steps && i < count; i++) {
+    int64_t index = lk_get_integer(&list, i);
+    steps =
+        i < each ? index >= 0 && index < below : index == lk_get_integer(&list, i - each) + pitch;
+  }
+  return steps;
+}
+
+/* LK_NO_VALUE unless each sample reads its own run of the rows of x. */
+static lk_value gather_own_rows(lk_graph *g, lk_value x, lk_value indices) {
+  lk_shape shape = lk_shape_of(g, x);
+  int64_t samples = lk_dim(g, indices, 0);
+  const lk_node *flatten = lk_made_by(g, x, &lk_op_reshape);
+  if (!flatten || samples < 2 || lk_dim(g, flatten->inputs[0], 0) != samples ||
+      shape.dims[0] % samples != 0 || shape.rank == LK_MAX_RANK)
+    return LK_NO_VALUE;
+  int64_t pitch = shape.dims[0] / samples;
+  memmove(shape.dims + 1, shape.dims, (size_t)shape.rank++ * sizeof(int64_t));
+  shape.dims[0] = samples;
+  shape.dims[1] = pitch;
+  if (steps_by(g, indices, samples, pitch, pitch)) {
+    lk_value tables = lk_reshape(g, x, shape);
+    return lk_gather(g, tables, lk_entry_of(g, indices, 0, 0), 1);
+  }
+  const lk_node *sum = g->as_written ? NULL : lk_made_by(g, indices, &lk_op_add);
+  for (int side = 0; sum && side < 2; side++) {
+    lk_value starts = sum->inputs[side];
+    if (lk_rank_of(g, starts) != lk_rank_of(g, indices) || !steps_by(g, starts, samples, pitch, 1))
+      continue;
+    lk_value own = lk_expand(g, sum->inputs[1 - side], lk_shape_of(g, indices));
+    return gather_batched(g, lk_reshape(g, x, shape), own, 1);
+  }
+  return LK_NO_VALUE;
+}
+
 static lk_status lower_gather(const lk_onnx_call *call) {
+  lk_graph *g = call->g;
+  lk_value indices = lk_onnx_input(call, 1);
   int axis = 0;
-  LK_TRY(lk_onnx_axis(call, 0, lk_rank_of(call->g, call->inputs[0]), &axis));
-  return lk_onnx_give(call, lk_gather(call->g, call->inputs[0], lk_onnx_input(call, 1), axis));
+  LK_TRY(lk_onnx_axis(call, 0, lk_rank_of(g, call->inputs[0]), &axis));
+  lk_value own = axis == 0 ? gather_own_rows(g, call->inputs[0], indices) : LK_NO_VALUE;
+  return lk_onnx_give(call, own ? own : lk_gather(g, call->inputs[0], indices, axis));
 }
 
 /* ---- Writing rows into a table ---- */
