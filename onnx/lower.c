@@ -19,6 +19,7 @@ const lk_onnx_op *const lk_onnx_tables[] = {
     lk_onnx_conv_ops,
     lk_onnx_pool_ops,
     lk_onnx_resize_ops,
+    lk_onnx_sampling_ops,
     lk_onnx_norm_ops,
     lk_onnx_attention_ops,
     lk_onnx_recurrent_ops,

@@ -36,8 +36,8 @@ extern const lk_onnx_op lk_onnx_math_ops[], lk_onnx_activation_ops[], lk_onnx_lo
     lk_onnx_loss_ops[], lk_onnx_quantized_ops[];
 
 extern const lk_onnx_op lk_onnx_layer_ops[], lk_onnx_conv_ops[], lk_onnx_pool_ops[],
-    lk_onnx_resize_ops[], lk_onnx_norm_ops[], lk_onnx_attention_ops[], lk_onnx_recurrent_ops[],
-    lk_onnx_einsum_ops[], lk_onnx_control_ops[], lk_onnx_sequence_ops[];
+    lk_onnx_resize_ops[], lk_onnx_sampling_ops[], lk_onnx_norm_ops[], lk_onnx_attention_ops[],
+    lk_onnx_recurrent_ops[], lk_onnx_einsum_ops[], lk_onnx_control_ops[], lk_onnx_sequence_ops[];
 
 extern const lk_onnx_op *const lk_onnx_tables[];
 

@@ -93,6 +93,22 @@ static lk_status lower_pad(const lk_onnx_call *call) {
   return give_picture(call, &image);
 }
 
+static lk_status lower_center_crop_pad(const lk_onnx_call *call) {
+  lk_value x = call->inputs[0];
+  int count = 0;
+  int axes[LK_MAX_RANK];
+  lk_shape sizes;
+  LK_TRY(read_axes(call, -1, &count, axes));
+  LK_TRY(lk_onnx_shape(call, 1, &sizes));
+  LK_TRY(lk_shape_check(&sizes));
+  LK_REQUIRE(sizes.rank == count && lk_shape_is_known(&sizes), "it needs a size for each axis");
+  for (int i = 0; i < count; i++) {
+    int64_t more = sizes.dims[i] - lk_dim(call->g, x, axes[i]);
+    x = lk_pad_axis(call->g, x, axes[i], more / 2, more - more / 2, lk_number(call->g, x, 0));
+  }
+  return lk_onnx_give(call, x);
+}
+
 /* ---- Resize ---- */
 
 enum filter { NEAREST, LINEAR, CUBIC };
@@ -308,6 +324,7 @@ static lk_status lower_resize(const lk_onnx_call *call) {
 
 const lk_onnx_op lk_onnx_resize_ops[] = {
     {"Pad", lower_pad},
+    {"CenterCropPad", lower_center_crop_pad},
     {"Resize", lower_resize},
     {"Upsample", lower_resize},
     {0},

@@ -37,28 +37,38 @@ static lk_status read_auto_pad(const lk_onnx_call *call, lk_onnx_window *window)
   return LK_OK;
 }
 
+lk_status lk_onnx_read_slides(const lk_onnx_call *call, const lk_shape *sizes,
+                              lk_onnx_window *out) {
+  int rank = sizes->rank;
+  int64_t strides[LK_MAX_SPATIAL_AXES] = {1, 1, 1};
+  int64_t dilations[LK_MAX_SPATIAL_AXES] = {1, 1, 1};
+  int64_t pads[2 * LK_MAX_SPATIAL_AXES] = {0};
+  LK_TRY(lk_onnx_extents(call, "strides", rank, 1, strides));
+  LK_TRY(lk_onnx_extents(call, "dilations", rank, 1, dilations));
+  LK_TRY(lk_onnx_extents(call, "pads", 2 * rank, 0, pads));
+  *out = (lk_onnx_window){.rank = rank};
+  for (int axis = 0; axis < rank; axis++) {
+    int64_t size = sizes->dims[axis];
+    LK_REQUIRE(size >= 1 && size <= LK_MAX_EXTENT, "its window's size is out of range");
+    out->axes[axis] =
+        (lk_slide){size, strides[axis], dilations[axis], pads[axis], pads[rank + axis]};
+  }
+  return LK_OK;
+}
+
 lk_status lk_onnx_read_window(const lk_onnx_call *call, lk_value filter, lk_onnx_window *out) {
   int rank = lk_rank_of(call->g, call->inputs[0]) - 2;
   if (rank < 1 || rank > LK_MAX_SPATIAL_AXES)
     return lk_fail(LK_UNSUPPORTED, "it is supported in 1-D to 3-D only, not on rank %d", rank + 2);
   LK_REQUIRE(filter || lk_find_attribute(call->proto, "kernel_shape"), "it has no kernel_shape");
   if (filter) LK_TRY(lk_require_rank(&lk_info(call->g, filter)->type, rank + 2, "the filter"));
-  int64_t sizes[LK_MAX_SPATIAL_AXES] = {0};
-  int64_t strides[LK_MAX_SPATIAL_AXES] = {1, 1, 1};
-  int64_t dilations[LK_MAX_SPATIAL_AXES] = {1, 1, 1};
-  int64_t pads[2 * LK_MAX_SPATIAL_AXES] = {0};
-  LK_TRY(lk_onnx_extents(call, "kernel_shape", rank, 1, sizes));
-  LK_TRY(lk_onnx_extents(call, "strides", rank, 1, strides));
-  LK_TRY(lk_onnx_extents(call, "dilations", rank, 1, dilations));
-  LK_TRY(lk_onnx_extents(call, "pads", 2 * rank, 0, pads));
-  *out = (lk_onnx_window){.rank = rank};
-  for (int axis = 0; axis < rank; axis++) {
-    int64_t size = filter ? lk_dim(call->g, filter, 2 + axis) : sizes[axis];
-    LK_REQUIRE(size >= 1 && size <= LK_MAX_EXTENT, "its filter's size is out of range");
-    LK_REQUIRE(!sizes[axis] || sizes[axis] == size, "its kernel_shape is not that of its filter");
-    out->axes[axis] =
-        (lk_slide){size, strides[axis], dilations[axis], pads[axis], pads[rank + axis]};
-  }
+  lk_shape own = {.rank = rank};
+  for (int axis = 0; axis < rank; axis++)
+    own.dims[axis] = lk_dim(call->g, filter, 2 + axis);
+  lk_shape sizes = own;
+  LK_TRY(lk_onnx_extents(call, "kernel_shape", rank, 1, sizes.dims));
+  LK_REQUIRE(!filter || lk_shape_equal(&sizes, &own), "its kernel_shape is not that of its filter");
+  LK_TRY(lk_onnx_read_slides(call, &sizes, out));
   return read_auto_pad(call, out);
 }
 

@@ -30,6 +30,9 @@ static inline int64_t lk_reach(const lk_slide *slide) {
 lk_status lk_onnx_extents(const lk_onnx_call *call, const char *name, int count, int64_t least,
                           int64_t *out);
 
+/* Reads the strides, dilations and pads of a window of at most LK_MAX_SPATIAL_AXES `sizes`. */
+lk_status lk_onnx_read_slides(const lk_onnx_call *call, const lk_shape *sizes, lk_onnx_window *out);
+
 /* `filter` gives the size, or else is absent. With auto_pad, the pads are those that make the
  * output ceil(input / stride). */
 lk_status lk_onnx_read_window(const lk_onnx_call *call, lk_value filter, lk_onnx_window *out);
