@@ -106,6 +106,13 @@ static void count(inspection *self, json_t *counts, const char *key) {
       counts, key, json_integer(json_integer_value(json_object_get(counts, key)) + 1));
 }
 
+/* A launch's accesses end with its last output and its scratch. */
+static json_t *describe_fallback(const lk_handle *handle) {
+  size_t bytes = lk_range_size(handle->accesses[handle->access_count - 2].bytes);
+  return json_pack("{s:s, s:s, s:I}", "op", handle->op->name, "node",
+                   handle->name ? handle->name : "", "output_bytes", (json_int_t)bytes);
+}
+
 static void describe_step(inspection *self) {
   const lk_engine *engine = &self->engine;
   const lk_replica *replica = &engine->replicas[0];
@@ -119,9 +126,7 @@ static void describe_step(inspection *self) {
           : handle->kind == LK_FEED ? "feed"
                                     : "fetch");
     if (handle->kernel && handle->kernel->is_slow)
-      self->failed |=
-          json_array_append_new(slow, json_pack("{s:s, s:s}", "op", handle->op->name, "node",
-                                                handle->name ? handle->name : ""));
+      self->failed |= json_array_append_new(slow, describe_fallback(handle));
   }
   json_t *buckets = json_array();
   for (int i = 0; i < engine->layouts->bucket_count; i++) {

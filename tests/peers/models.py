@@ -17,6 +17,7 @@ import zoo
 from harness import Shortfall, lockstep, parity
 
 BATCH = 5  # The shards differ in size, and the last batch is short.
+SMALL_BYTES = 4096  # Masks and positions are smaller, and may take reference kernels.
 USUAL = """
     torchvision:resnet18@48 torchvision:mobilenet_v3_small torchvision:efficientnet_b0
     convnext vit unet lstm gru dlrm volumes
@@ -25,9 +26,15 @@ USUAL = """
 """
 
 
-def slow_kernels(run: Path) -> list[str]:
-    report = json.loads(lockstep("inspect", run, "--json").stdout)
-    return sorted({kernel["op"] for kernel in report["slow_fallbacks"]})
+def check_kernels(case: Path) -> None:
+    """With --accumulate, this also refuses a model that only seems to mix its samples."""
+    job = [case / "model.onnx", "--data", case / "data", "--batch", 4, "--accumulate", 2]
+    report = json.loads(lockstep("inspect", *job, "--loss", "cross-entropy", "--json").stdout)
+    if "cannot_plan" in report:
+        raise Shortfall(report["cannot_plan"])
+    slow = [kernel for kernel in report["slow_fallbacks"] if kernel["output_bytes"] > SMALL_BYTES]
+    if slow:
+        raise Shortfall(f"{len(slow)} slow kernel(s) on large tensors, such as {slow[0]}")
 
 
 def check(name: str, folder: Path) -> str:
@@ -40,7 +47,8 @@ def check(name: str, folder: Path) -> str:
         folder, case.model.train(), case.inputs, labels, case.optimizer, BATCH,
         by_dynamo=name.endswith("+dynamo"),
     )  # fmt: skip
-    return f"used {used:.2f} of the allowance; slow: {slow_kernels(folder / 'step' / 'run')}"
+    check_kernels(folder / "step")
+    return f"used {used:.2f} of the allowance"
 
 
 def main() -> int:
