@@ -24,14 +24,14 @@ static lk_status load_nested(int depth) {
 
 static void expect_y(value_list inputs, const char *y) {
   value_list want = {0};
-  add_value(&want, "y", parse_tensor(y));
+  add_value(&want, "y", tensor_of(y));
   value_list got = run_reference(specialized(graph, &inputs), &inputs);
   expect_same_values(&got, &want, 0);
 }
 
 static value_list only_x(const char *x) {
   value_list inputs = {0};
-  add_value(&inputs, "x", parse_tensor(x));
+  add_value(&inputs, "x", tensor_of(x));
   return inputs;
 }
 
@@ -87,7 +87,7 @@ static void even_bags_are_not_unrolled(void **state) {
 
 static void bags_with_offsets_are_ragged(void **state) {
   value_list inputs = only_x("i64[4]{2,0,1,1}");
-  add_value(&inputs, "x.offsets", parse_tensor("i64[4]{0,1,1,4}"));
+  add_value(&inputs, "x.offsets", tensor_of("i64[4]{0,1,1,4}"));
   load_bag("input x i64[?]; input x.offsets i64[?]; ids = Identity x; starts = Identity x.offsets; "
            "ends = Slice starts i64[1]{1} i64[1]{99}");
   expect_y(inputs, "f32[3,2]{4,5,0,0,4,7}");
