@@ -216,10 +216,11 @@ static lk_status load_weights_file(lk_engine *engine, const lk_safetensors *file
   int found = 0;
   for (int i = 0; i < model->weight_count; i++) {
     const char *wanted = model->weights[i].name;
+    /* Weights that were trained in floats have no ranges, and need none. */
+    bool is_range = strstr(wanted, LK_RANGE_SUFFIX) != NULL;
     const char *name = stored_name(file, wanted);
     if (name) LK_TRY(load_weight(engine, i, file, name));
-    /* Weights that were trained in floats have no ranges, and need none. */
-    if (!name && !strstr(wanted, LK_RANGE_SUFFIX)) lk_text_add(&absent, ", ", "%s", wanted);
+    if (!name && !is_range) lk_text_add(&absent, ", ", "%s", wanted);
     found += name != NULL;
   }
   LK_REQUIRE(found, "%s has none of the model's tensors, which are %s", file->path.text,

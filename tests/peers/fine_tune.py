@@ -21,7 +21,7 @@ from workloads import cross_entropy
 
 MODEL = "distilbert/distilgpt2"
 RATE, BATCH, LENGTH = 5e-5, 2, 32
-MOST_LOSS_GAP = 1e-3  # Relative, at any step.
+MOST_LOSS_GAP = 1e-4  # Relative, at any step.
 MOST_WEIGHT_GAP = 1e-2  # Relative to how far training moved the weights.
 MOST_LOGIT_GAP = 1e-4  # Relative to the largest.
 
@@ -69,7 +69,6 @@ def require(what: str, gap: float, most: float) -> None:
         raise Shortfall(f"{what} is too large")
 
 
-@torch.no_grad()
 def check_exports(run: Path, tuned_by_pytorch: Any, ids: Tensor) -> None:
     model = pretrained()
     moved = distance(model, tuned_by_pytorch)
@@ -102,7 +101,8 @@ def main() -> None:
         for step, (own, other) in enumerate(zip(ours, theirs, strict=True), start=1):
             print(f"step {step:3}: Lockstep {own:.5f}, PyTorch {other:.5f}")
         require("the losses' gap", np.max(np.abs(ours - theirs) / theirs), MOST_LOSS_GAP)
-        check_exports(run, model, x[:3])
+        with torch.no_grad():
+            check_exports(run, model, x[:3])
 
 
 if __name__ == "__main__":

@@ -33,8 +33,10 @@ def read_idx(path: Path, rank: int) -> np.ndarray:
     return np.frombuffer(raw, np.uint8, offset=4 + 4 * rank).reshape(shape)
 
 
-def run_in_onnx_runtime(path: Path, x: np.ndarray) -> np.ndarray:
+def run_in_onnx_runtime(path: Path, x: np.ndarray, optimized: bool = True) -> np.ndarray:
     options = onnxruntime.SessionOptions()
+    if not optimized:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
     # Without VNNI, its int8 products would otherwise saturate at 16 bits.
     options.add_session_config_entry("session.x64quantprecision", "1")
@@ -95,7 +97,9 @@ def check_imported_model(folder: Path) -> None:
     lockstep("predict", run, "--data", folder / "data", "-o", folder / "out.npz")
     path = export(run)
     require_int8(path, layers=4)
-    errors = np.abs(run_in_onnx_runtime(path, x.numpy()) - np.load(folder / "out.npz")["output"])
+    # As the file stands: the optimizer would round the biases too.
+    got = run_in_onnx_runtime(path, x.numpy(), optimized=False)
+    errors = np.abs(got - np.load(folder / "out.npz")["output"])
     share = float(np.mean(errors.max(axis=1) < 1e-5))
     print(f"imported model: ONNX Runtime matches `lockstep predict` on {share:.1%} of the samples")
     if share < 0.95:
