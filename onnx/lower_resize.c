@@ -289,6 +289,9 @@ static lk_status read_stretches(const lk_onnx_call *call, bool is_old, resizing 
     LK_REQUIRE(axis->scale == 1 || (dim > 0 && cells >= 1 && cells <= LK_MAX_EXTENT),
                "it would give axis %d a size of %g", axes[i], axis->length);
     axis->count = axis->scale == 1 ? axis->dim : (int64_t)cells;
+    /* ONNX's reference aligns corners to the unrounded length. Its text, PyTorch and ONNX Runtime
+     * do not, and a model must train as its source does. */
+    if (how->mapping == ALIGN_CORNERS && !call->g->as_written) axis->length = cells;
     if (region.data) axis->start = lk_get(&region, (size_t)i);
     if (region.data) axis->end = lk_get(&region, (size_t)count + (size_t)i);
   }

@@ -66,6 +66,8 @@ static const onnx_case cases[] = {
     {"Resize f32[5] - - i64[1]{3} nearest_mode='ceil' coordinate_transformation_mode='asymmetric'",
      "f32[3]{0,2,4}"},
     {"Resize i32[4] - - i64[1]{2} nearest_mode='round_prefer_ceil'", "i32[2]{1,3}"},
+    {"Resize f32[3] - f32[1]{1.75} mode='linear' coordinate_transformation_mode='align_corners'",
+     "f32[5]{0,0.5,1,1.5,2}"},
     {"Resize f32[1,1,2,2] - f32[4]{1,1,1,2} mode='linear'",
      "f32[1,1,2,4]{0,0.25,0.75,1,2,2.25,2.75,3}"},
     {"Resize f32[2,3]{1,-3,-5,2,6,-9} - - i64[1]{5} axes=[1] mode='linear' "
