@@ -13,12 +13,12 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
-Array = npt.NDArray[Any]
+Array: TypeAlias = npt.NDArray[Any]
 
 SAMPLES, BATCH, EPOCHS, CLASSES, RATE = 14, 5, 4, 5, 0.02
 TOLERANCE = 1e-4
@@ -58,7 +58,9 @@ def paddle_source(path: Path) -> Source:
         optimizer.clear_grad()
         return float(loss)
 
-    return Source((3, 12, 12), lambda x: np.asarray(model(paddle.to_tensor(x))), step, ["--as-exported"])
+    return Source(
+        (3, 12, 12), lambda x: np.asarray(model(paddle.to_tensor(x))), step, ["--as-exported"]
+    )
 
 
 def keras_source(path: Path) -> Source:
@@ -122,7 +124,9 @@ def compare(make_source: Callable[[Path], Source], folder: Path) -> bool:
     )  # fmt: skip
     ours = [json.loads(line)["loss"] for line in (run / "metrics.jsonl").read_text().splitlines()]
     starts = list(range(0, SAMPLES, BATCH)) * EPOCHS
-    theirs = [source.step(x[start : start + BATCH], labels[start : start + BATCH]) for start in starts]
+    theirs = [
+        source.step(x[start : start + BATCH], labels[start : start + BATCH]) for start in starts
+    ]
     loss_error = relative_error(np.array(ours), np.array(theirs))
     print(f"outputs differ by {output_error:.1e}, and {len(ours)} losses by {loss_error:.1e}")
     print(f"the first batch's loss falls from {ours[0]:.3f} to {ours[-len(starts) // EPOCHS]:.3f}")

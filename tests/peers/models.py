@@ -1,4 +1,4 @@
-"""Trains PyTorch models on two ranks, and holds each against PyTorch by the benchmarks' parity check.
+"""Trains PyTorch models on two ranks, and holds each to the parity check of the benchmarks.
 
 Run it from the project's root, with bench/ on PYTHONPATH. A model's name is one that zoo.py takes,
 followed by +dynamo for that exporter; otherwise TorchScript's is tried first.
@@ -66,7 +66,7 @@ def main() -> int:
                 verdict = f"FAILS: {error}"
                 failures += 1
             except Exception as error:
-                verdict = f"FAILS in PyTorch: {error!r:.300}"
+                verdict = f"FAILS outside Lockstep: {error!r:.300}"
                 failures += 1
         print(f"{name}: {verdict} ({time.monotonic() - start:.0f} s)", flush=True)
     print(f"{len(args.models) - failures} of {len(args.models)} models pass")
