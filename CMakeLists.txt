@@ -4,6 +4,7 @@ project(Lockstep VERSION 0.1.0 LANGUAGES C)
 option(LOCKSTEP_WERROR "Treat warnings as errors" OFF)
 option(LOCKSTEP_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(LOCKSTEP_FUZZ "Build the libFuzzer target; see the preset fuzz" OFF)
+option(LOCKSTEP_SANITIZE_THREADS "Build with ThreadSanitizer" OFF)
 option(LOCKSTEP_TESTS "Build the tests and examples" ON)
 
 set(CMAKE_C_STANDARD 11)

@@ -59,9 +59,6 @@ static inline void lk_world_begin_collective(lk_world *world, const char *name) 
 
 lk_status lk_world_broadcast(lk_world *world, void *data, size_t bytes);
 
-/* Fails on all processes, naming the lowest rank that differs, unless all give the same value. */
-lk_status lk_world_require_same(lk_world *world, uint64_t value, const char *what);
-
 /* Sends and receives at once. A side with no bytes is skipped. */
 lk_status lk_world_exchange(lk_world *world, int to_rank, const void *send, size_t send_bytes,
                             int from_rank, void *receive, size_t receive_bytes);

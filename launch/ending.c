@@ -1,6 +1,12 @@
 #include "launch/ending.h"
 
+#include <fcntl.h>
+#include <poll.h>
+#include <signal.h>
 #include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 void print_error(const char *message) {
@@ -11,12 +17,53 @@ void print_error(const char *message) {
   funlockfile(stderr);
 }
 
+/* Whether this process's parent is mpirun or a daemon of it, serving this one job on several hosts.
+ * Daemons that stay for further jobs name their jobs otherwise. */
+static bool has_launcher_of_its_own(pid_t parent) {
+  static const char own_job[] = "prterun-";
+  const char *job = getenv("PMIX_NAMESPACE");
+  const char *all = getenv("OMPI_COMM_WORLD_SIZE");
+  const char *here = getenv("OMPI_COMM_WORLD_LOCAL_SIZE");
+  if (!job || strncmp(job, own_job, strlen(own_job)) != 0) return false;
+  if (!all || !here || strcmp(all, here) == 0) return false;
+
+  char path[64];
+  char name[32] = "";
+  snprintf(path, sizeof path, "/proc/%d/comm", (int)parent);
+  int file = open(path, O_RDONLY | O_CLOEXEC);
+  if (file < 0) return false;
+  bool is_read = read(file, name, sizeof name - 1) > 0;
+  close(file);
+  return is_read && (strcmp(name, "prterun\n") == 0 || strcmp(name, "prted\n") == 0);
+}
+
+/* Across a cut link, Open MPI's launchers wait for each other until TCP gives up, a quarter of an
+ * hour later. So a rank leaves a child behind, which ends the launcher if that does not end by
+ * itself. System calls are made directly, since a stuck thread may hold the C library's locks. */
+static void see_launcher_off(void) {
+  enum { MILLISECONDS_TO_END = 1500, MILLISECONDS_TO_OBEY = 300 };
+  pid_t parent = getppid();
+  if (!has_launcher_of_its_own(parent)) return;
+  int launcher = (int)syscall(SYS_pidfd_open, parent, 0);
+  if (launcher < 0 || syscall(SYS_clone, SIGCHLD, 0, 0, 0, 0) != 0) return;
+
+  /* The launcher waits for a rank's output to close, and signals its process group. */
+  struct pollfd ended = {dup2(launcher, 0), POLLIN};
+  syscall(SYS_close_range, 1, ~0U, 0);
+  setsid();
+  if (poll(&ended, 1, MILLISECONDS_TO_END) == 0) kill(parent, SIGTERM);
+  if (poll(&ended, 1, MILLISECONDS_TO_OBEY) == 0) kill(parent, SIGKILL);
+  _exit(EXIT_DONE);
+}
+
 void end_at_once(const char *message, bool reports, void *context) {
   if (reports) print_error(message);
+  see_launcher_off();
   _exit(EXIT_FAILED);
 }
 
 int end_with(lk_status status) {
+  if (status == LK_TIMEOUT) see_launcher_off();
   if (status == LK_TIMEOUT || status == LK_FAILED || status == LK_PEER_FAILED) _exit(EXIT_FAILED);
   if (status == LK_OK) return EXIT_DONE;
   if (status == LK_STOPPED) return EXIT_STOPPED;

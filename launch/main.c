@@ -46,6 +46,14 @@ static lk_status read_command(command *self, int count, char **words) {
   return LK_OK;
 }
 
+/* Ranks that went different ways would not even meet to compare their settings. */
+static lk_status require_same_course(const command *self) {
+  uint64_t course = self->wants_help ? 0 : 1 + (uint64_t)(self->verb - verbs);
+  lk_status status = lk_world_require_same(self->world, course, "the verb");
+  if (status != LK_OK) return status;
+  return lk_world_require_same(self->world, self->eval_data != NULL, "--eval-data");
+}
+
 int main(int count, char **words) {
   command self = {.verb = count > 1 ? verb_named(words[1]) : NULL};
   /* Before the start-up, which may be long: the verbs that train save at their first step then. */
@@ -54,6 +62,7 @@ int main(int count, char **words) {
   lk_set_fatal_handler(end_at_once, NULL);
   lk_status status = lk_world_create_within(timeout_among(count, words), &self.world);
   if (status == LK_OK) status = lk_world_agree(self.world, read_command(&self, count, words));
+  if (status == LK_OK) status = require_same_course(&self);
   if (status == LK_OK && !self.wants_help) status = self.verb->run(&self);
   if (status != LK_OK && (!self.world || lk_world_reports_errors(self.world)))
     print_error(lk_error_message());

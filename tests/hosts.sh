@@ -1,11 +1,11 @@
 #!/bin/sh
-# hosts.sh COUNT COMMAND...: runs a command at the head of a simulated cluster.
+# hosts.sh COUNT COMMAND...: runs a command on the first host of a simulated cluster.
 #
-# The hosts host1 to hostCOUNT are network namespaces with host names of their own, joined by a
-# bridge, and mpirun reaches them as it would over ssh. Host N's link is `portN` at the head, and
-# `eth0` under `ip netns exec hostN`. The cluster has its own processes, /dev/shm and /run, and no
-# way out; it ends with the command. It needs root, or a kernel that gives users namespaces.
-# Where it cannot be made, the exit status is 77.
+# The hosts host1 to hostCOUNT are network namespaces with host names of their own, and mpirun
+# reaches them as it would over ssh. host1 holds the bridge `switch` that joins them. Host N's link
+# is `portN` there, and `eth0` under `ip netns exec hostN`. The cluster has its own processes,
+# /dev/shm and /run, and no way out; it ends with the command. It needs root, or a kernel that gives
+# users namespaces. Where it cannot be made, the exit status is 77.
 set -eu
 PATH=$PATH:/usr/sbin:/sbin
 
@@ -14,15 +14,15 @@ skip() {
   exit 77
 }
 
-make_head() {
+make_first_host() {
   mount -t tmpfs tmpfs /run &&
     mount -t tmpfs tmpfs /dev/shm &&
-    hostname head &&
+    hostname host1 &&
     ip link set lo up &&
     ip link add switch type bridge &&
-    ip address add 10.77.0.254/24 dev switch &&
+    ip address add 10.77.0.1/24 dev switch &&
     ip link set switch up &&
-    printf '127.0.0.1 localhost\n10.77.0.254 head\n' >/run/hosts &&
+    printf '127.0.0.1 localhost\n10.77.0.1 host1\n' >/run/hosts &&
     mount --bind /run/hosts /etc/hosts
 }
 
@@ -45,8 +45,8 @@ case ${1:-} in
 --inside)
   count=$2
   shift 2
-  make_head || skip "cannot make the head of a cluster"
-  for number in $(seq "$count"); do
+  make_first_host || skip "cannot make a bridge"
+  for number in $(seq 2 "$count"); do
     make_host "$number" || skip "cannot make a host"
   done
   mkdir /run/mpi

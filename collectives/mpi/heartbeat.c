@@ -1,7 +1,7 @@
 /* Heartbeats run along a tree, so a process talks to at most nine others however large the job.
  * Each watches its neighbours for silence. Reports are merged on their way up, and rank 0 judges
  * whether a job whose ranks are all alive still moves. A verdict goes straight to every rank,
- * since the tree may be in pieces by then. */
+ * since the tree may be in pieces by then. Rank 0 reports it if it can. */
 #include "collectives/mpi/transport.h"
 #include "collectives/survey.h"
 #include "collectives/ticker.h"
@@ -53,7 +53,8 @@ static lk_status receive(heart *self, const MPI_Status *envelope) {
   LK_MPI_LOCKED(world, MPI_Recv(&message, sizeof message, MPI_BYTE, envelope->MPI_SOURCE,
                                 envelope->MPI_TAG, world->mpi->heartbeats, MPI_STATUS_IGNORE));
   if (envelope->MPI_TAG == VERDICT)
-    lk_watchdog_rule(world, message.verdict, false, seconds_for_author);
+    lk_watchdog_rule(world, message.verdict, world->rank == 0,
+                     world->rank == 0 ? 0 : seconds_for_author);
   for (neighbour *other = self->neighbours; other < self->neighbours + self->count; other++) {
     if (other->rank != envelope->MPI_SOURCE) continue;
     other->silent_seconds = 0;
@@ -90,10 +91,10 @@ static lk_status beat(heart *self, const lk_report *report) {
   return LK_OK;
 }
 
-static lk_status announce(heart *self, lk_text verdict) {
+static lk_status announce(heart *self, lk_text verdict, double delay) {
   lk_world *world = self->world;
   snprintf(self->verdict, sizeof self->verdict, "%.*s", LK_VERDICT_BYTES - 1, verdict.text);
-  lk_watchdog_rule(world, self->verdict, true, seconds_to_send_verdict);
+  lk_watchdog_rule(world, self->verdict, true, delay);
   for (int rank = 0; rank < world->size; rank++) {
     if (rank == world->rank) continue;
     MPI_Request request = MPI_REQUEST_NULL;
@@ -112,6 +113,14 @@ static double longest_silence(const lk_world *world, const neighbour *other) {
   return world->timeout + lateness_seconds + (defers ? deference_seconds : 0);
 }
 
+/* A rank that has lost a child can expect rank 0 to take over, and reports only if it does not. */
+static lk_status report_silence(heart *self, const neighbour *other, const lk_sighting *own) {
+  const lk_world *world = self->world;
+  bool defers = world->rank != 0 && other->rank > world->rank;
+  return announce(self, lk_describe_silence(world, other->rank, own),
+                  defers ? seconds_for_author : seconds_to_send_verdict);
+}
+
 /* A child that has fallen quiet may be the cause, and is judged by its silence alone. */
 static void merge_child(lk_report *report, const neighbour *child) {
   if (child->has_reported) lk_merge_reports(report, &child->heard);
@@ -125,11 +134,12 @@ static lk_status judge(heart *self, double seconds) {
   for (neighbour *other = self->neighbours; other < self->neighbours + self->count; other++) {
     if (other->has_left) return LK_OK; /* Then all have reached the end. */
     if (other->silent_seconds > longest_silence(world, other))
-      return announce(self, lk_describe_silence(world, other->rank, &own.suspect));
+      return report_silence(self, other, &own.suspect);
     if (other->rank > world->rank) merge_child(&report, other);
   }
   if (world->rank == 0 && report.has_waiter && report.still_seconds > world->timeout)
-    return announce(self, lk_describe_stall(world, &report, world->timeout));
+    return announce(self, lk_describe_stall(world, &report, world->timeout),
+                    seconds_to_send_verdict);
   return beat(self, &report);
 }
 

@@ -25,6 +25,12 @@ static void skip_networks_on_one_host(void) {
   setenv("OMPI_MCA_coll", "^ucc,hcoll", 0);
 }
 
+/* Over TCP, Open MPI aborts a rank whose peer has died, and mpirun may then blame the survivor. A
+ * pause before the abort lets it name the rank that died. */
+static void let_the_dead_be_named(void) {
+  setenv("OMPI_MCA_opal_abort_delay", "2", 0);
+}
+
 static lk_status open_communicators(lk_world *world) {
   struct lk_mpi *mpi = world->mpi;
   int rank = 0;
@@ -55,7 +61,10 @@ static lk_status start_mpi(lk_world *world, bool is_running) {
   LK_ALLOCATED(world->mpi);
   *world->mpi = (struct lk_mpi){
       .group = MPI_COMM_NULL, .leaders = MPI_COMM_NULL, .lock = PTHREAD_MUTEX_INITIALIZER};
-  if (!is_running) skip_networks_on_one_host();
+  if (!is_running) {
+    skip_networks_on_one_host();
+    let_the_dead_be_named();
+  }
   LK_TRY(lk_roll_call_begin(world));
   if (!is_running) {
     int provided = 0;

@@ -40,6 +40,11 @@ LK_API int lk_world_size(const lk_world *world);
  * status and its message. Call it after work that can fail on one process alone. */
 LK_API LK_MUST_USE lk_status lk_world_agree(lk_world *world, lk_status status);
 
+/* Fails with LK_INVALID on all processes, naming the lowest rank that differs in `what`, unless all
+ * give the same value. */
+LK_API LK_MUST_USE lk_status lk_world_require_same(lk_world *world, uint64_t value,
+                                                   const char *what);
+
 /* Whether this process should print the error just returned, so that it appears once: rank 0, the
  * one whose watchdog has ended the job, or one that has lost touch with the others. Not collective.
  */

@@ -1,0 +1,196 @@
+/* Jobs across the simulated hosts of tests/hosts.sh: shared memory within a host, TCP between. */
+#include "tests/support/faults.h"
+#include "tests/support/models.h"
+
+#include <glob.h>
+#include <signal.h>
+#include <spawn.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum { HOSTS = 4, SAMPLES = 38 };
+#define TRAIN                                                                                      \
+  "train @model.onnx --data @data --batch 20 --steps 30 --optimizer sgd --momentum 0.9 --lr 0.02"
+
+/* mpirun fills host1 first. */
+static void use_hosts(int hosts, int ranks_each) {
+  lk_text lines = {0};
+  for (int host = 1; host <= hosts; host++)
+    lk_text_add(&lines, "", "host%d slots=%d\n", host, ranks_each);
+  expect_ok(lk_write_file(test_path("hosts"), lines.text, lines.length));
+  set_variable("PRTE_MCA_prte_default_hostfile", test_path("hosts"));
+}
+
+/* A port that has left the bridge drops packets in silence, as a failed switch does. */
+static void set_link(int host, bool is_whole) {
+  char **words = split_words(
+      test_text("ip link set port%d %s", host, is_whole ? "master switch" : "nomaster"));
+  pid_t process = 0;
+  int status = 0;
+  expect(posix_spawnp(&process, words[0], NULL, NULL, words, environ) == 0 &&
+             waitpid(process, &status, 0) == process && status == 0,
+         "cannot change the link of host%d", host);
+}
+
+static void mend_links(void *unused) {
+  for (int host = 2; host <= HOSTS; host++)
+    set_link(host, true);
+}
+
+static double bytes_sent_by(int host) {
+  FILE *table = fopen("/proc/net/dev", "re");
+  expect(table, "cannot read the links' counters");
+  const char *name = test_text("port%d:", host);
+  double bytes = -1;
+  for (char line[512]; fgets(line, sizeof line, table);)
+    if (strstr(line, name)) bytes = strtod(strstr(line, name) + strlen(name), NULL);
+  fclose(table);
+  expect(bytes >= 0, "host%d has no link", host);
+  return bytes;
+}
+
+/* ---- Results ---- */
+
+static history losses_on(int ranks, const char *options) {
+  expect_ok(lk_remove_tree(test_path("run")));
+  /* mpirun may warn of a harmless race as it starts its daemons. */
+  outcome result = run_lockstep(ranks, test_text(TRAIN " --out @run %s", options));
+  expect(result.status == 0 && !strstr(result.errors, "lockstep: "), "it exited with %d: %s",
+         result.status, result.errors);
+  return history_of("run");
+}
+
+static void sixteen_ranks_on_four_hosts_match_one(void **state) {
+  static const char *const recipes[] = {"--bucket-mb 0.002", "--strategy all-reduce --clip-norm 1",
+                                        "--bucket-mb 0 --accumulate 2"};
+  save_job(residual_net(lk_gelu), labelled_images(SAMPLES));
+  use_hosts(HOSTS, 4);
+  for (size_t i = 0; i < (wants_long_form() ? LK_COUNT(recipes) : 1); i++) {
+    history want = losses_on(WITHOUT_MPIRUN, recipes[i]);
+    history got = losses_on(4 * HOSTS, recipes[i]);
+    expect_same_losses(got, want, 1e-4);
+    print_message("the largest relative gap is %.2g\n", largest_gap(got, want));
+  }
+}
+
+enum { WIDTH = 512, WIDE_STEPS = 30, WIDE_PARAMETERS = WIDTH * WIDTH };
+
+/* Its gradients dwarf all other traffic. */
+static void save_wide_job(void) {
+  lk_graph *g = new_graph();
+  lk_value x = lk_input(g, "x", LK_F32, LK_SHAPE(LK_UNKNOWN, WIDTH));
+  lk_output(g, "logits", dense(g, "wide", x, WIDTH));
+  save_job(g, samples_of(test_text("f32[%d,%d]~-1:1", SAMPLES, WIDTH), "i64[38]~0:9"));
+}
+
+static history expect_traffic(const char *wire, double bytes_per_parameter) {
+  double before = bytes_sent_by(2);
+  history losses = losses_on(3, test_text("--checkpoint-every 0 --gradient-wire %s", wire));
+  double sent = (bytes_sent_by(2) - before) / WIDE_STEPS / WIDE_PARAMETERS;
+  expect(sent > bytes_per_parameter && sent < 1.1 * bytes_per_parameter,
+         "with %s, host2 sent %g bytes per parameter and step, and not %g", wire, sent,
+         bytes_per_parameter);
+  return losses;
+}
+
+/* host2 has one rank of three. It sends the other two's gradients, and its own fp32 weights. */
+static void bf16_halves_the_gradients_on_the_wire(void **state) {
+  save_wide_job();
+  use_hosts(2, 2);
+  history want = losses_on(WITHOUT_MPIRUN, "");
+  expect_same_losses(expect_traffic("fp32", 2.0 / 3 * 4 + 1.0 / 3 * 4), want, 1e-5);
+  history narrow = expect_traffic("bf16", 2.0 / 3 * 2 + 1.0 / 3 * 4);
+  expect_same_losses(narrow, want, 1.0 / 256);
+  print_message("bf16 moves the losses by %.2g\n", largest_gap(narrow, want));
+}
+
+/* ---- Faults ---- */
+
+static size_t count_matches(const char *pattern) {
+  glob_t found = {0};
+  size_t count = glob(pattern, 0, NULL, &found) == 0 ? found.gl_pathc : 0;
+  globfree(&found);
+  return count;
+}
+
+/* The cluster has its own /dev/shm and processes: this one, and the shell that started it. */
+static void expect_nothing_left(double fault_time) {
+  while (count_matches("/proc/[0-9]*") > 2 || count_matches("/dev/shm/*") > 0) {
+    expect(lk_seconds() - fault_time < TEST_TIMEOUT + SECONDS_TO_END,
+           "%zu processes and %zu files in /dev/shm are left", count_matches("/proc/[0-9]*") - 2,
+           count_matches("/dev/shm/*"));
+    usleep(10000);
+  }
+}
+
+static const char *errors_after_signal(int ranks, int rank, int signal) {
+  pid_t job = start_endless_job(ranks, "");
+  double fault_time = lk_seconds();
+  kill(process_of_rank(rank), signal);
+  const char *fault = test_text("SIG%s to rank %d of %d", sigabbrev_np(signal), rank, ranks);
+  const char *errors = expect_prompt_end(job, fault).errors;
+  expect_nothing_left(fault_time);
+  return errors;
+}
+
+/* The long form has enough ranks for the heartbeats' tree to have a second level. */
+static int ranks_per_host(void) {
+  return wants_long_form() ? 3 : 2;
+}
+
+static int prepare_faults(void) {
+  int hosts = wants_long_form() ? HOSTS : 2;
+  save_job(residual_net(lk_gelu), labelled_images(SAMPLES));
+  use_hosts(hosts, ranks_per_host());
+  return hosts * ranks_per_host();
+}
+
+static void a_killed_rank_ends_the_job(void **state) {
+  int ranks = prepare_faults();
+  for (int rank = wants_long_form() ? 0 : ranks - 1; rank < ranks; rank++)
+    expect_contains(errors_after_signal(ranks, rank, SIGKILL),
+                    test_text("noticed that process rank %d ", rank));
+}
+
+static void a_stopped_rank_is_named(void **state) {
+  int ranks = prepare_faults();
+  for (int rank = 0; rank < ranks; rank++) {
+    if (!wants_long_form() && rank != 2) continue;
+    const char *errors = errors_after_signal(ranks, rank, SIGSTOP);
+    expect_contains(errors, test_text("rank %d on host%d has been silent for 2 s", rank,
+                                      1 + rank / ranks_per_host()));
+    expect_contains(errors, " at step ");
+    expect_contains(errors, " collective ");
+    expect(count_of(errors, "lockstep: ") == 1, "it is not told once: %s", errors);
+  }
+}
+
+static void a_cut_link_ends_the_job(void **state) {
+  int ranks = prepare_faults();
+  int hosts = ranks / ranks_per_host();
+  release_later(mend_links, NULL);
+  for (int host = 2; host <= hosts; host++) {
+    pid_t job = start_endless_job(ranks, "");
+    double fault_time = lk_seconds();
+    set_link(host, false);
+    const char *errors = expect_prompt_end(job, test_text("cutting off host%d", host)).errors;
+    expect_contains(errors, test_text(" on host%d has been silent", host));
+    expect_nothing_left(fault_time);
+    set_link(host, true);
+  }
+}
+
+int main(void) {
+  if (!getenv("LOCKSTEP_SIMULATED_HOSTS")) {
+    fprintf(stderr, "run this as: tests/hosts.sh %d test_hosts\n", HOSTS);
+    return 1;
+  }
+  const struct CMUnitTest tests[] = {
+      TEST(sixteen_ranks_on_four_hosts_match_one),
+      TEST(bf16_halves_the_gradients_on_the_wire),
+      TEST(a_killed_rank_ends_the_job),
+      TEST(a_stopped_rank_is_named),
+      TEST(a_cut_link_ends_the_job),
+  };
+  return cmocka_run_group_tests(tests, NULL, NULL);
+}
