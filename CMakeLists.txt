@@ -40,9 +40,17 @@ if(LOCKSTEP_WERROR)
 endif()
 if(LOCKSTEP_SANITIZE)
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
-  # UBSan's runtime loads the C++ library, and must find the one that oneDNN was built against.
+  add_link_options(-fsanitize=address,undefined)
+elseif(LOCKSTEP_SANITIZE_THREADS)
+  add_compile_options(-fsanitize=thread)
+  add_link_options(-fsanitize=thread)
+  # It cannot see OpenMP's barriers, so a kernel's parts run one after another.
+  set_source_files_properties(ops/cpu/target.c PROPERTIES COMPILE_OPTIONS "-fno-openmp;-Wno-unknown-pragmas")
+endif()
+if(LOCKSTEP_SANITIZE OR LOCKSTEP_SANITIZE_THREADS)
+  # A sanitizer's runtime loads the C++ library, and must find the one that oneDNN was built against.
   get_filename_component(dnnl_folder ${DNNL_LIBRARY} DIRECTORY)
-  add_link_options(-fsanitize=address,undefined LINKER:-rpath,${dnnl_folder},--disable-new-dtags)
+  add_link_options(LINKER:-rpath,${dnnl_folder},--disable-new-dtags)
 endif()
 
 # What every part of the library is compiled and linked with.

@@ -11,7 +11,7 @@ ifneq ($(words $(CURDIR)),1)
 $(error The path "$(CURDIR)" has a space, which conda's pkg-config cannot handle. Move the checkout to a path without one)
 endif
 
-.PHONY: all configure configure-cuda cuda test test-cuda bundle demo op-reference lint parity bench install clean
+.PHONY: all configure configure-cuda cuda test test-threads test-cuda bundle demo op-reference lint parity bench install clean
 
 all: configure
 	$(CMAKE) --build --preset $(PRESET) --target lockstep_command fashion_net
@@ -19,6 +19,9 @@ all: configure
 test: configure
 	$(CMAKE) --build --preset $(PRESET)
 	.deps/bin/ctest --preset $(PRESET)
+
+test-threads:
+	$(MAKE) test PRESET=threads
 
 cuda: configure-cuda
 	$(MAKE) all

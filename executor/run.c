@@ -56,7 +56,7 @@ static lk_status start_handle(lk_plan *plan, const lk_handle *handle, char *cons
                         lk_type_bytes(&handle->host.type));
   lk_status status = handle->kernel->launch(handle->kernel, handle->lane, addresses,
                                             addresses[handle->access_count - 1]);
-  if (status == LK_OK || status == LK_PEER_FAILED) return status;
+  if (status == LK_OK || status == LK_PEER_FAILED || status == LK_TIMEOUT) return status;
   return lk_node_context(status, &(lk_node){.op = handle->op, .name = handle->name});
 }
 

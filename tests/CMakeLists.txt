@@ -41,6 +41,14 @@ add_executable(op_reference ../tools/op_reference.c ../tools/op_summaries.c op_c
 target_link_libraries(op_reference PRIVATE test_support)
 add_test(NAME op_reference_is_current COMMAND op_reference --check ${PROJECT_SOURCE_DIR}/docs/ops.md)
 
+add_executable(cluster_cost ../bench/cluster_cost.c ../bench/delay_line.c)
+target_link_libraries(cluster_cost PRIVATE test_support)
+
+if(LOCKSTEP_SANITIZE_THREADS)
+  add_lockstep_test(test_ranks_apart test_ranks CUDA_VISIBLE_DEVICES=-1
+    CMOCKA_TEST_FILTER=processes_that_share_no_memory_agree)
+endif()
+
 if(LOCKSTEP_FUZZ)
   add_executable(fuzz_reader fuzz/entry.c fuzz/readers.c ${objects})
   target_link_libraries(fuzz_reader PRIVATE lockstep_context -fsanitize=fuzzer)

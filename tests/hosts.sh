@@ -19,7 +19,7 @@ make_first_host() {
     mount -t tmpfs tmpfs /dev/shm &&
     hostname host1 &&
     ip link set lo up &&
-    ip link add switch type bridge &&
+    ip link add switch address 02:00:00:00:00:01 type bridge &&
     ip address add 10.77.0.1/24 dev switch &&
     ip link set switch up &&
     printf '127.0.0.1 localhost\n10.77.0.1 host1\n' >/run/hosts &&

@@ -1,63 +1,20 @@
 /* Jobs across the simulated hosts of tests/hosts.sh: shared memory within a host, TCP between. */
 #include "tests/support/faults.h"
+#include "tests/support/hosts.h"
 #include "tests/support/models.h"
 
 #include <glob.h>
 #include <signal.h>
-#include <spawn.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
-enum { HOSTS = 4, SAMPLES = 38 };
-#define TRAIN                                                                                      \
-  "train @model.onnx --data @data --batch 20 --steps 30 --optimizer sgd --momentum 0.9 --lr 0.02"
-
-/* mpirun fills host1 first. */
-static void use_hosts(int hosts, int ranks_each) {
-  lk_text lines = {0};
-  for (int host = 1; host <= hosts; host++)
-    lk_text_add(&lines, "", "host%d slots=%d\n", host, ranks_each);
-  expect_ok(lk_write_file(test_path("hosts"), lines.text, lines.length));
-  set_variable("PRTE_MCA_prte_default_hostfile", test_path("hosts"));
-}
-
-/* A port that has left the bridge drops packets in silence, as a failed switch does. */
-static void set_link(int host, bool is_whole) {
-  char **words = split_words(
-      test_text("ip link set port%d %s", host, is_whole ? "master switch" : "nomaster"));
-  pid_t process = 0;
-  int status = 0;
-  expect(posix_spawnp(&process, words[0], NULL, NULL, words, environ) == 0 &&
-             waitpid(process, &status, 0) == process && status == 0,
-         "cannot change the link of host%d", host);
-}
-
-static void mend_links(void *unused) {
-  for (int host = 2; host <= HOSTS; host++)
-    set_link(host, true);
-}
-
-static double bytes_sent_by(int host) {
-  FILE *table = fopen("/proc/net/dev", "re");
-  expect(table, "cannot read the links' counters");
-  const char *name = test_text("port%d:", host);
-  double bytes = -1;
-  for (char line[512]; fgets(line, sizeof line, table);)
-    if (strstr(line, name)) bytes = strtod(strstr(line, name) + strlen(name), NULL);
-  fclose(table);
-  expect(bytes >= 0, "host%d has no link", host);
-  return bytes;
-}
+enum { HOSTS = 4, SAMPLES = 38, STEPS = 30 };
 
 /* ---- Results ---- */
 
 static history losses_on(int ranks, const char *options) {
-  expect_ok(lk_remove_tree(test_path("run")));
-  /* mpirun may warn of a harmless race as it starts its daemons. */
-  outcome result = run_lockstep(ranks, test_text(TRAIN " --out @run %s", options));
-  expect(result.status == 0 && !strstr(result.errors, "lockstep: "), "it exited with %d: %s",
-         result.status, result.errors);
-  return history_of("run");
+  return train_on_hosts(
+      ranks, test_text("--batch 20 --steps %d --optimizer sgd --momentum 0.9 --lr 0.02 %s", STEPS,
+                       options));
 }
 
 static void sixteen_ranks_on_four_hosts_match_one(void **state) {
@@ -73,20 +30,10 @@ static void sixteen_ranks_on_four_hosts_match_one(void **state) {
   }
 }
 
-enum { WIDTH = 512, WIDE_STEPS = 30, WIDE_PARAMETERS = WIDTH * WIDTH };
-
-/* Its gradients dwarf all other traffic. */
-static void save_wide_job(void) {
-  lk_graph *g = new_graph();
-  lk_value x = lk_input(g, "x", LK_F32, LK_SHAPE(LK_UNKNOWN, WIDTH));
-  lk_output(g, "logits", dense(g, "wide", x, WIDTH));
-  save_job(g, samples_of(test_text("f32[%d,%d]~-1:1", SAMPLES, WIDTH), "i64[38]~0:9"));
-}
-
 static history expect_traffic(const char *wire, double bytes_per_parameter) {
   double before = bytes_sent_by(2);
   history losses = losses_on(3, test_text("--checkpoint-every 0 --gradient-wire %s", wire));
-  double sent = (bytes_sent_by(2) - before) / WIDE_STEPS / WIDE_PARAMETERS;
+  double sent = (bytes_sent_by(2) - before) / STEPS / WIDE_PARAMETERS;
   expect(sent > bytes_per_parameter && sent < 1.1 * bytes_per_parameter,
          "with %s, host2 sent %g bytes per parameter and step, and not %g", wire, sent,
          bytes_per_parameter);
@@ -165,10 +112,14 @@ static void a_stopped_rank_is_named(void **state) {
   }
 }
 
+/* A port that has left the bridge drops packets in silence, as a failed switch does. */
+static void set_link(int host, bool is_whole) {
+  run_command(test_text("ip link set port%d %s", host, is_whole ? "master switch" : "nomaster"));
+}
+
 static void a_cut_link_ends_the_job(void **state) {
   int ranks = prepare_faults();
   int hosts = ranks / ranks_per_host();
-  release_later(mend_links, NULL);
   for (int host = 2; host <= hosts; host++) {
     pid_t job = start_endless_job(ranks, "");
     double fault_time = lk_seconds();
@@ -181,10 +132,7 @@ static void a_cut_link_ends_the_job(void **state) {
 }
 
 int main(void) {
-  if (!getenv("LOCKSTEP_SIMULATED_HOSTS")) {
-    fprintf(stderr, "run this as: tests/hosts.sh %d test_hosts\n", HOSTS);
-    return 1;
-  }
+  if (!is_on_simulated_hosts(HOSTS)) return 1;
   const struct CMUnitTest tests[] = {
       TEST(sixteen_ranks_on_four_hosts_match_one),
       TEST(bf16_halves_the_gradients_on_the_wire),

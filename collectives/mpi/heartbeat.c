@@ -10,7 +10,7 @@
 #include <stdlib.h>
 
 enum { CHILDREN = 8 };
-enum { BEAT, FAREWELL, VERDICT }; /* Tags. */
+enum { BEAT, FAREWELL, VERDICT, VERDICT_TO_REPORT }; /* Tags. */
 
 static const double listen_seconds = 0.05;
 static const double beat_seconds = 0.2;
@@ -53,8 +53,8 @@ static lk_status receive(heart *self, const MPI_Status *envelope) {
   LK_MPI_LOCKED(world, MPI_Recv(&message, sizeof message, MPI_BYTE, envelope->MPI_SOURCE,
                                 envelope->MPI_TAG, world->mpi->heartbeats, MPI_STATUS_IGNORE));
   if (envelope->MPI_TAG == VERDICT)
-    lk_watchdog_rule(world, message.verdict, world->rank == 0,
-                     world->rank == 0 ? 0 : seconds_for_author);
+    lk_watchdog_rule(world, message.verdict, false, seconds_for_author);
+  if (envelope->MPI_TAG == VERDICT_TO_REPORT) lk_watchdog_rule(world, message.verdict, true, 0);
   for (neighbour *other = self->neighbours; other < self->neighbours + self->count; other++) {
     if (other->rank != envelope->MPI_SOURCE) continue;
     other->silent_seconds = 0;
@@ -91,14 +91,17 @@ static lk_status beat(heart *self, const lk_report *report) {
   return LK_OK;
 }
 
-static lk_status announce(heart *self, lk_text verdict, double delay) {
+/* A rank that defers asks rank 0 to report the verdict, and does so itself only if that fails. */
+static lk_status announce(heart *self, lk_text verdict, bool defers) {
   lk_world *world = self->world;
   snprintf(self->verdict, sizeof self->verdict, "%.*s", LK_VERDICT_BYTES - 1, verdict.text);
-  lk_watchdog_rule(world, self->verdict, true, delay);
+  lk_watchdog_rule(world, self->verdict, true,
+                   defers ? seconds_for_author : seconds_to_send_verdict);
   for (int rank = 0; rank < world->size; rank++) {
     if (rank == world->rank) continue;
+    int tag = defers && rank == 0 ? VERDICT_TO_REPORT : VERDICT;
     MPI_Request request = MPI_REQUEST_NULL;
-    LK_MPI_LOCKED(world, MPI_Isend(self->verdict, sizeof self->verdict, MPI_BYTE, rank, VERDICT,
+    LK_MPI_LOCKED(world, MPI_Isend(self->verdict, sizeof self->verdict, MPI_BYTE, rank, tag,
                                    world->mpi->heartbeats, &request));
     LK_MPI_LOCKED(world, MPI_Request_free(&request));
   }
@@ -111,14 +114,6 @@ static lk_status announce(heart *self, lk_text verdict, double delay) {
 static double longest_silence(const lk_world *world, const neighbour *other) {
   bool defers = other->rank < world->rank && world->rank != 1;
   return world->timeout + lateness_seconds + (defers ? deference_seconds : 0);
-}
-
-/* A rank that has lost a child can expect rank 0 to take over, and reports only if it does not. */
-static lk_status report_silence(heart *self, const neighbour *other, const lk_sighting *own) {
-  const lk_world *world = self->world;
-  bool defers = world->rank != 0 && other->rank > world->rank;
-  return announce(self, lk_describe_silence(world, other->rank, own),
-                  defers ? seconds_for_author : seconds_to_send_verdict);
 }
 
 /* A child that has fallen quiet may be the cause, and is judged by its silence alone. */
@@ -134,12 +129,12 @@ static lk_status judge(heart *self, double seconds) {
   for (neighbour *other = self->neighbours; other < self->neighbours + self->count; other++) {
     if (other->has_left) return LK_OK; /* Then all have reached the end. */
     if (other->silent_seconds > longest_silence(world, other))
-      return report_silence(self, other, &own.suspect);
+      return announce(self, lk_describe_silence(world, other->rank, &own.suspect),
+                      world->rank != 0 && other->rank > world->rank);
     if (other->rank > world->rank) merge_child(&report, other);
   }
   if (world->rank == 0 && report.has_waiter && report.still_seconds > world->timeout)
-    return announce(self, lk_describe_stall(world, &report, world->timeout),
-                    seconds_to_send_verdict);
+    return announce(self, lk_describe_stall(world, &report, world->timeout), false);
   return beat(self, &report);
 }
 

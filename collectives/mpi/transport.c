@@ -134,15 +134,17 @@ static lk_status exchange(lk_world *world, channel way, const lk_swap *swap) {
   for (size_t done = 0; done < longer; done += MAX_MESSAGE_BYTES) {
     MPI_Request incoming = MPI_REQUEST_NULL;
     MPI_Request outgoing = MPI_REQUEST_NULL;
-    if (done < swap->receive_bytes) {
-      int count = (int)LK_MIN(swap->receive_bytes - done, MAX_MESSAGE_BYTES);
-      LK_MPI_LOCKED(world, MPI_Irecv((char *)swap->receive + done, count, MPI_BYTE, swap->from_rank,
-                                     0, way.comm, &incoming));
-    }
+    /* The send goes first. Otherwise the peer's leave to send queues behind the peer's own data,
+     * and the two directions take turns. */
     if (done < swap->send_bytes) {
       int count = (int)LK_MIN(swap->send_bytes - done, MAX_MESSAGE_BYTES);
       LK_MPI_LOCKED(world, way.send((const char *)swap->send + done, count, MPI_BYTE, swap->to_rank,
                                     0, way.comm, &outgoing));
+    }
+    if (done < swap->receive_bytes) {
+      int count = (int)LK_MIN(swap->receive_bytes - done, MAX_MESSAGE_BYTES);
+      LK_MPI_LOCKED(world, MPI_Irecv((char *)swap->receive + done, count, MPI_BYTE, swap->from_rank,
+                                     0, way.comm, &incoming));
     }
     LK_TRY(lk_mpi_wait(world, way.pace, &incoming, "another rank to send"));
     LK_TRY(lk_mpi_wait(world, way.pace, &outgoing, "another rank to receive"));

@@ -1,6 +1,6 @@
 /* What only the simulator can show: planted faults, failures, and the calls that the backend makes.
  */
-#include "tests/support/command.h"
+#include "tests/support/faults.h"
 #include "tests/support/models.h"
 
 #include <math.h>
@@ -126,6 +126,25 @@ static void a_stalled_collective_ends_the_job(void **state) {
   expect_contains(text_of("calls"), "ncclCommAbort");
 }
 
+static const char *errors_with_plant(const char *fault) {
+  save_images();
+  set_variable("SIMULATOR_PLANT", fault);
+  outcome result = wait_for_failure(start_lockstep(2, TRAIN "--timeout 2"));
+  expect(result.status == 1 && count_of(result.errors, "lockstep: ") == 1, "it exited with %d: %s",
+         result.status, result.errors);
+  return result.errors;
+}
+
+static void an_abort_that_hangs_ends_the_job(void **state) {
+  expect_contains(errors_with_plant("hung-abort"), "waits for its GPU's step at step 1");
+}
+
+static void a_rank_stuck_in_the_driver_is_named(void **state) {
+  const char *errors = errors_with_plant("stuck-launch");
+  expect_contains(errors, "rank 1 on ");
+  expect_contains(errors, "It is in cudaGraphLaunch at step 2");
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {
       TEST(a_wrong_leading_dimension_is_caught),
@@ -137,6 +156,8 @@ int main(void) {
       TEST(too_few_gpus_are_reported),
       TEST(too_little_memory_is_reported_with_the_size),
       TEST(a_stalled_collective_ends_the_job),
+      TEST(an_abort_that_hangs_ends_the_job),
+      TEST(a_rank_stuck_in_the_driver_is_named),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -6,7 +6,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { POLL_MICROSECONDS = 10000, SECONDS_TO_START = 120, SECONDS_TO_GIVE_UP = 30 };
+enum { POLL_MICROSECONDS = 10000, SECONDS_TO_GIVE_UP = 120 };
 
 bool wants_long_form(void) {
   return getenv("LOCKSTEP_TEST_LONG") != NULL;
@@ -74,7 +74,7 @@ pid_t start_endless_job(int ranks, const char *options) {
   release_later(kill_job, NULL);
   double began = lk_seconds();
   for (struct stat facts; stat(metrics, &facts) != 0 || !facts.st_size; usleep(POLL_MICROSECONDS))
-    expect(!has_ended(job) && lk_seconds() - began < SECONDS_TO_START, "no step was taken: %s",
+    expect(!has_ended(job) && lk_seconds() - began < SECONDS_TO_GIVE_UP, "no step was taken: %s",
            text_of("stderr"));
   return job;
 }

@@ -142,6 +142,8 @@ cudaError_t cudaGraphInstantiate(cudaGraphExec_t *pGraphExec, cudaGraph_t graph,
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t graphExec, cudaStream_t stream) {
   sim_log("cudaGraphLaunch");
+  while (sim_device() == 1 && sim_planted("stuck-launch"))
+    continue; /* A driver spins. */
   if (!graphExec) return cudaErrorInvalidValue;
   SIM_LOCK();
   const struct CUgraph_st *graph = &graphExec->graph;

@@ -158,6 +158,8 @@ static void close_communicator(ncclComm_t comm) {
 /* As in NCCL, collectives end at once, but the call returns only when no graph holds any. */
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
   sim_log("ncclCommAbort");
+  while (sim_planted("hung-abort"))
+    pause();
   SIM_LOCK();
   if (!comm) return ncclSuccess;
   close_communicator(comm);
@@ -220,7 +222,8 @@ static bool run_collective(void *job) {
   const collective *c = job;
   ncclComm_t comm = c->comm;
   if (!comm->seats) return true;
-  if (comm->rank == 1 && c->ticket >= 2 && sim_planted("stalled-collective")) return false;
+  bool stalls = sim_planted("stalled-collective") || sim_planted("hung-abort");
+  if (comm->rank == 1 && c->ticket >= 2 && stalls) return false;
   seat *own = &comm->seats[comm->rank];
   if (own->posted <= c->ticket) {
     for (int peer = 0; peer < comm->ranks; peer++)

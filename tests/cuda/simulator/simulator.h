@@ -7,7 +7,8 @@
  *   SIMULATOR_MEMORY_MB        the memory of each (81920)
  *   SIMULATOR_MULTIPROCESSORS  the multiprocessors of each (2)
  *   SIMULATOR_LOG              a file that gets the names of a few calls, one per line
- *   SIMULATOR_PLANT            leading-dimension, missing-wait, stalled-collective or no-epilogue
+ *   SIMULATOR_PLANT            leading-dimension, missing-wait, no-epilogue, stalled-collective,
+ *                              hung-abort (also stalls) or stuck-launch (on GPU 1)
  *   SIMULATOR_REAL_CUDNN       the real libcudnn, to judge graphs; no stream work runs then
  *
  * One lock guards all shared state. Entry points take it; the sim_ functions expect it held. */
