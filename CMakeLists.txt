@@ -65,20 +65,25 @@ target_link_options(lockstep_context INTERFACE -fopenmp)
 target_link_libraries(lockstep_context INTERFACE
   PkgConfig::Libraries ${DNNL_LIBRARY} Threads::Threads m)
 
-add_custom_command(
-  OUTPUT ${generated}/schema.pb-c.c ${generated}/schema.pb-c.h
-  COMMAND ${CMAKE_COMMAND} -E make_directory ${generated}
-  COMMAND ${PROTOC} --plugin=${PROTOC_GEN_C} --c_out=${generated} -I ${PROJECT_SOURCE_DIR}/onnx schema.proto
-  DEPENDS onnx/schema.proto
-  VERBATIM)
-set_source_files_properties(${generated}/schema.pb-c.c PROPERTIES COMPILE_OPTIONS -w)
+foreach(proto onnx/schema.proto trainer/events.proto)
+  get_filename_component(name ${proto} NAME_WE)
+  get_filename_component(folder ${PROJECT_SOURCE_DIR}/${proto} DIRECTORY)
+  add_custom_command(
+    OUTPUT ${generated}/${name}.pb-c.c ${generated}/${name}.pb-c.h
+    COMMAND ${CMAKE_COMMAND} -E make_directory ${generated}
+    COMMAND ${PROTOC} --plugin=${PROTOC_GEN_C} --c_out=${generated} -I ${folder} ${name}.proto
+    DEPENDS ${proto}
+    VERBATIM)
+  list(APPEND message_sources ${generated}/${name}.pb-c.c)
+endforeach()
+set_source_files_properties(${message_sources} PROPERTIES COMPILE_OPTIONS -w)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}
   runtime/*.c collectives/*.c ops/*.c executor/*.c checkpoint/*.c onnx/*.c data/*.c trainer/*.c)
 file(GLOB vector_sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} ops/cpu/vector/*.c)
 list(REMOVE_ITEM sources ${vector_sources})
 include(cmake/cuda.cmake)
-add_library(lockstep_objects OBJECT ${sources} ${generated}/schema.pb-c.c)
+add_library(lockstep_objects OBJECT ${sources} ${message_sources})
 target_link_libraries(lockstep_objects PRIVATE lockstep_context)
 set(objects $<TARGET_OBJECTS:lockstep_objects>)
 
@@ -100,7 +105,7 @@ endif()
 
 add_library(lockstep SHARED ${objects})
 set_target_properties(lockstep PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
-target_include_directories(lockstep INTERFACE ${PROJECT_SOURCE_DIR}/include)
+target_include_directories(lockstep INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(lockstep PRIVATE lockstep_context)
 
 file(GLOB command_sources CONFIGURE_DEPENDS launch/*.c)
@@ -111,8 +116,7 @@ set_target_properties(lockstep_command PROPERTIES OUTPUT_NAME lockstep
 target_include_directories(lockstep_command PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(lockstep_command PRIVATE lockstep PkgConfig::Popt PkgConfig::Jansson m)
 
-install(TARGETS lockstep lockstep_command)
-install(DIRECTORY include/lockstep TYPE INCLUDE)
+include(cmake/install.cmake)
 
 if(LOCKSTEP_TESTS)
   foreach(example fashion_net two_towers)

@@ -57,6 +57,7 @@ bench: all .bench/export/installed .bench/peer/installed
 	  .bench/export/bin/python bench/compare.py speed $(WORKLOADS) $(BENCH_FLAGS)
 
 install: all
+	$(CMAKE) --build --preset $(PRESET) --target lockstep_extras
 	$(CMAKE) --install build --prefix "$(PREFIX)"
 
 clean:

@@ -27,6 +27,7 @@ typedef struct lk_handle {
 
   int waits[LK_LANE_COUNT]; /* The event of each other lane that must come first. */
   int event;                /* Recorded after it. */
+  double ended_at;          /* In the last timed run. */
 } lk_handle;
 
 /* Sets the events, so that handles on different lanes that touch the same memory keep their order.

@@ -21,6 +21,8 @@ typedef struct lk_plan {
   char *staging; /* Host memory: each set of feeds, and then the fetches. */
   char *feeds;   /* The sets on the device. The host as a device reads them from `staging`. */
   bool has_run;
+  bool is_timed; /* Set it to have a run note when it starts, and when each handle returns. */
+  double started_at;
   void *recordings[LK_FEED_SETS];
   lk_text expanded;     /* The ops that the target refused, between commas. */
   uint64_t collectives; /* A hash of their kinds, sizes and order. Replicas must agree on it. */

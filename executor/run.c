@@ -65,11 +65,12 @@ static lk_status start_handles(lk_plan *plan, char *const *regions) {
   lk_device *device = &plan->target->device;
   LK_TRY(follow(plan, LK_LANE_COMMUNICATION, LK_LANE_COMPUTE));
   for (int i = plan->feed_count; i < plan->handle_count; i++) {
-    const lk_handle *handle = &plan->handles[i];
+    lk_handle *handle = &plan->handles[i];
     for (int lane = 0; lane < LK_LANE_COUNT; lane++)
       if (handle->waits[lane] != LK_NO_EVENT)
         LK_TRY(device->wait(device, handle->lane, handle->waits[lane]));
     LK_TRY(start_handle(plan, handle, regions));
+    if (plan->is_timed) handle->ended_at = lk_seconds();
     lk_pulse();
     if (handle->event != LK_NO_EVENT) LK_TRY(device->record(device, handle->lane, handle->event));
   }
@@ -94,6 +95,7 @@ static lk_doing activity_of(const lk_plan *plan) {
 lk_status lk_plan_start(lk_plan *plan, char *const *regions) {
   char *all[LK_REGION_COUNT];
   memcpy((void *)all, (const void *)regions, sizeof all);
+  if (plan->is_timed) plan->started_at = lk_seconds();
   all[LK_CONSTANTS] = plan->constants;
   all[LK_FEEDS] = plan->feeds + next_set_start(plan);
   LK_TRY(follow(plan, LK_LANE_COMPUTE, LK_LANE_COPY));

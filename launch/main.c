@@ -1,5 +1,6 @@
 /* The `lockstep` command: a client of the public API alone. */
 #include "launch/ending.h"
+#include "launch/help.h"
 #include "launch/signals.h"
 #include "launch/verbs.h"
 
@@ -15,13 +16,6 @@ static void print_notice(const char *message, void *context) {
   }
 }
 
-static void print_overview(void) {
-  printf("usage: [mpirun -np N] lockstep VERB ...\n\n");
-  for (const verb *each = verbs; each->name; each++)
-    printf("  %-8s %s\n", each->name, each->summary);
-  printf("\n`lockstep VERB --help` lists a verb's options.\n");
-}
-
 static const verb *verb_named(const char *name) {
   for (const verb *each = verbs; each->name; each++)
     if (strcmp(name, each->name) == 0) return each;
@@ -33,13 +27,16 @@ static lk_status read_command(command *self, int count, char **words) {
   if (self->verb) return parse_command(self, count - 1, words + 1);
 
   bool wants_version = strcmp(words[1], "--version") == 0;
-  self->wants_help =
-      wants_version || strcmp(words[1], "--help") == 0 || strcmp(words[1], "-h") == 0;
+  bool wants_man_page = strcmp(words[1], "--man-page") == 0;
+  self->wants_help = wants_version || wants_man_page || strcmp(words[1], "--help") == 0 ||
+                     strcmp(words[1], "-h") == 0;
   if (!self->wants_help)
-    return lk_error(LK_INVALID, "there is no verb '%s'; see `lockstep --help`", words[1]);
+    return lk_error(LK_INVALID, "there is no verb '%s'%s", words[1], hint_for(NULL, words[1]));
   if (lk_world_rank(self->world) != 0) return LK_OK;
   if (wants_version) {
-    printf("lockstep %s\n", lk_version());
+    printf("lockstep %s\n%s\n", lk_version(), lk_describe_backends());
+  } else if (wants_man_page) {
+    print_man_page();
   } else {
     print_overview();
   }

@@ -1,12 +1,13 @@
 #include "launch/options.h"
 
-#include <popt.h>
+#include "launch/help.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 /* popt gives back each option's `val`: a bit for ours, and these for the rest. */
-enum { HELP = 1 << 8, FIRST_SETTING = 1 << 9, MAX_OPTIONS = 80 };
+enum { HELP = 1 << 8, FIRST_SETTING = 1 << 9 };
 
 static const struct poptOption own_options[] = {
     {"data", '\0', POPT_ARG_STRING, NULL, OPTION_DATA,
@@ -27,7 +28,7 @@ static const struct poptOption own_options[] = {
 };
 enum { OWN_OPTIONS = sizeof own_options / sizeof own_options[0] };
 
-static void list_options(const verb *chosen, struct poptOption *table) {
+void list_options(const verb *chosen, struct poptOption *table) {
   for (int i = 0; i < OWN_OPTIONS; i++)
     if (chosen->options & (unsigned)own_options[i].val) *table++ = own_options[i];
   const lk_setting_info *info = NULL;
@@ -73,7 +74,8 @@ static lk_status refuse_option(command *self, const char *word, int error) {
       return lk_error(LK_INVALID, "%s cannot change on a resume", word);
     return lk_error(LK_INVALID, "%s does not apply to `lockstep %s`", word, name);
   }
-  return lk_error(LK_INVALID, "%s: %s; see `lockstep %s --help`", word, poptStrerror(error), name);
+  return lk_error(LK_INVALID, "%s: %s%s", word, poptStrerror(error),
+                  hint_for(self->verb, error == POPT_ERROR_BADOPT ? word : ""));
 }
 
 static lk_status read_words(command *self, poptContext parser) {
@@ -103,17 +105,6 @@ static lk_status read_words(command *self, poptContext parser) {
   return self->target ? LK_OK : lk_error(LK_NO_MEMORY, "out of memory");
 }
 
-static void print_help(const verb *chosen, const struct poptOption *table) {
-  enum { COLUMN = 28 };
-  printf("usage: lockstep %s %s\n\n%s.\n\n", chosen->name, chosen->usage, chosen->summary);
-  for (; table->longName; table++) {
-    int width = table->shortName ? printf("  -%c, ", table->shortName) : printf("  ");
-    width += printf("--%s %s", table->longName, table->argDescrip ? table->argDescrip : "");
-    printf("%s%*s%s\n", width < COLUMN ? "" : "\n", width < COLUMN ? COLUMN - width : COLUMN, "",
-           table->descrip);
-  }
-}
-
 lk_status parse_command(command *self, int count, char **words) {
   lk_status status = lk_settings_create(&self->settings);
   if (status != LK_OK) return status;
@@ -124,7 +115,7 @@ lk_status parse_command(command *self, int count, char **words) {
   if (!parser) return lk_error(LK_NO_MEMORY, "out of memory");
   status = read_words(self, parser);
   poptFreeContext(parser);
-  if (self->wants_help && lk_world_rank(self->world) == 0) print_help(self->verb, table);
+  if (self->wants_help && lk_world_rank(self->world) == 0) print_help(self->verb);
   return status;
 }
 

@@ -4,6 +4,8 @@
 
 #include <lockstep/lockstep.h>
 
+#include <popt.h>
+
 /* The options that are not the library's settings, as bits. */
 enum {
   OPTION_DATA = 1 << 0,
@@ -23,7 +25,13 @@ typedef struct verb {
   unsigned setting_uses; /* Which of the library's settings it takes. */
   unsigned options, required_options;
   lk_status (*run)(command *);
+  const char *examples[4]; /* Up to a NULL. */
 } verb;
+
+enum { MAX_OPTIONS = 80 };
+
+/* Fills a zeroed table with the verb's options. */
+void list_options(const verb *chosen, struct poptOption *table);
 
 struct command {
   lk_world *world;

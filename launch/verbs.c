@@ -5,6 +5,7 @@
 
 #include <inttypes.h>
 #include <jansson.h>
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -146,24 +147,75 @@ static lk_status inspect(command *self) {
   return lk_world_agree(self->world, status);
 }
 
+static lk_status report(command *self) {
+  char usual[PATH_MAX];
+  snprintf(usual, sizeof usual, "%s/report.html", self->target);
+  const char *path = self->out ? self->out : usual;
+  lk_status status = is_first(self) ? lk_write_report(self->target, path) : LK_OK;
+  if (status == LK_OK && is_first(self)) printf("%s\n", path);
+  return lk_world_agree(self->world, status);
+}
+
 enum { TRAINING_OPTIONS = OPTION_DATA | OPTION_EVAL_DATA | OPTION_QUIET };
 
 const verb verbs[] = {
-    {"train", "MODEL.onnx --data DATA --out RUN [options]",
-     "Train a model, and keep its checkpoints and metrics in the folder RUN", LK_IN_TRAIN,
-     TRAINING_OPTIONS | OPTION_OUT, OPTION_DATA | OPTION_OUT, train},
-    {"resume", "RUN [--steps N | --epochs N] [options]", "Go on from a run's newest checkpoint",
-     LK_IN_RESUME, TRAINING_OPTIONS, 0, resume},
-    {"eval", "MODEL.onnx|RUN --data DATA [--json] [options]",
-     "Print the loss and accuracy on a data set", LK_IN_EVAL, OPTION_DATA | OPTION_JSON,
-     OPTION_DATA, evaluate},
-    {"predict", "MODEL.onnx|RUN --data DATA -o OUT.npz [--whole] [options]",
-     "Write the model's outputs for every sample", LK_IN_PREDICT,
-     OPTION_WHOLE | OPTION_DATA | OPTION_OUT, OPTION_DATA | OPTION_OUT, predict},
-    {"export", "RUN -o FILE.onnx|FILE.safetensors",
-     "Write the trained model for inference, or its weights", 0, OPTION_OUT, OPTION_OUT, export},
-    {"inspect", "MODEL.onnx|RUN [--json] [--dot FILE] [--verify] [train's options]",
-     "Describe a model or run, and the step that would train it", LK_IN_TRAIN,
-     OPTION_DATA | OPTION_JSON | OPTION_DOT | OPTION_VERIFY, 0, inspect},
+    {"train",
+     "MODEL.onnx --data DATA --out RUN [options]",
+     "Train a model, and keep its checkpoints and metrics in the folder RUN",
+     LK_IN_TRAIN,
+     TRAINING_OPTIONS | OPTION_OUT,
+     OPTION_DATA | OPTION_OUT,
+     train,
+     {"mpirun -np 4 lockstep train net.onnx --data train.npz --out run --batch 256 --epochs 10",
+      "lockstep train resnet.onnx --data photos/ --augment crop-flip --out run",
+      "lockstep train gpt.onnx --data input.txt --context 256 --out run --steps 5000"}},
+    {"resume",
+     "RUN [--steps N | --epochs N] [options]",
+     "Go on from a run's newest checkpoint",
+     LK_IN_RESUME,
+     TRAINING_OPTIONS,
+     0,
+     resume,
+     {"lockstep resume run", "mpirun -np 8 lockstep resume run --epochs 20"}},
+    {"eval",
+     "MODEL.onnx|RUN --data DATA [--json] [options]",
+     "Print the loss and accuracy on a data set",
+     LK_IN_EVAL,
+     OPTION_DATA | OPTION_JSON,
+     OPTION_DATA,
+     evaluate,
+     {"lockstep eval run --data test.npz"}},
+    {"predict",
+     "MODEL.onnx|RUN --data DATA -o OUT.npz [--whole] [options]",
+     "Write the model's outputs for every sample",
+     LK_IN_PREDICT,
+     OPTION_WHOLE | OPTION_DATA | OPTION_OUT,
+     OPTION_DATA | OPTION_OUT,
+     predict,
+     {"lockstep predict run --data test.npz -o outputs.npz"}},
+    {"export",
+     "RUN -o FILE.onnx|FILE.safetensors",
+     "Write the trained model for inference, or its weights",
+     0,
+     OPTION_OUT,
+     OPTION_OUT,
+     export,
+     {"lockstep export run -o trained.onnx", "lockstep export run -o weights.safetensors"}},
+    {"inspect",
+     "MODEL.onnx|RUN [--json] [--dot FILE] [--verify] [train's options]",
+     "Describe a model or run, and the step that would train it",
+     LK_IN_TRAIN,
+     OPTION_DATA | OPTION_JSON | OPTION_DOT | OPTION_VERIFY,
+     0,
+     inspect,
+     {"lockstep inspect net.onnx --batch 256 --precision bf16", "lockstep inspect run --verify"}},
+    {"report",
+     "RUN [-o FILE.html]",
+     "Write a page with a run's curves, time and memory",
+     0,
+     OPTION_OUT,
+     0,
+     report,
+     {"lockstep report run"}},
     {0},
 };

@@ -70,6 +70,12 @@ add_test(NAME install COMMAND ${CMAKE_COMMAND} --install ${PROJECT_BINARY_DIR} -
 add_test(NAME installed_command_starts COMMAND ${prefix}/${CMAKE_INSTALL_BINDIR}/lockstep --version)
 set_tests_properties(install PROPERTIES FIXTURES_SETUP installed)
 set_tests_properties(installed_command_starts PROPERTIES FIXTURES_REQUIRED installed)
+if(NOT LOCKSTEP_SANITIZE)
+  add_test(NAME installed_library_links
+    COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/install.sh ${prefix} ${CMAKE_INSTALL_LIBDIR}
+      ${PROJECT_SOURCE_DIR} ${CMAKE_COMMAND} ${CMAKE_MAKE_PROGRAM} ${PKG_CONFIG_EXECUTABLE} ${CMAKE_C_COMPILER})
+  set_tests_properties(installed_library_links PROPERTIES FIXTURES_REQUIRED installed)
+endif()
 
 if(has_cuda)
   add_subdirectory(cuda)

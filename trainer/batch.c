@@ -187,12 +187,17 @@ static lk_status run_part(const running *self, int replica, int part, double tar
   lk_cached_plan *cached = NULL;
   LK_TRY(lk_obtain_plan(self->engine, replica, &next, &cached));
   lk_plan *plan = cached->plan;
+  plan->is_timed = job->timing != LK_UNTIMED && plan->target->device.is_host;
+  double began = lk_seconds();
   LK_TRY(feed_samples(self->engine, replica, &next, cached));
   LK_TRY(feed_scalars(self, plan, next.samples, targets));
   LK_TRY(lk_plan_start(plan, own->regions));
   cached->is_stocked = false;
   if (!plan->target->device.is_host) LK_TRY(feed_ahead(self->engine, replica, &next));
   LK_TRY(lk_plan_finish(plan));
+  if (plan->is_timed)
+    LK_TRY(lk_profile_add(&own->profile, plan, began, job->timing, job->index + 1));
+  own->profile.steps += plan->is_timed && part == 0;
 
   totals[LK_LOSS_SUM] += fetched_sum(plan, LK_LOSS_RESULT);
   totals[LK_HIT_COUNT] += fetched_sum(plan, LK_HITS_RESULT);

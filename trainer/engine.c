@@ -67,6 +67,7 @@ void lk_engine_close(lk_engine *engine) {
   for (int r = 0; engine->team && r < engine->settings.replicas; r++) {
     lk_replica *own = &engine->replicas[r];
     lk_device *device = &lk_team_target(engine->team, r)->device;
+    lk_profile_clear(&own->profile);
     for (int i = 0; i < LK_MAX_TASKS; i++)
       lk_prefetcher_destroy(own->readers[i].prefetcher);
     for (int i = 0; i < own->plan_count; i++)

@@ -8,6 +8,7 @@
 #include "executor/plan.h"
 #include "executor/state.h"
 #include "executor/team.h"
+#include "trainer/profile.h"
 #include "trainer/task.h"
 
 #include <lockstep/train.h>
@@ -39,6 +40,7 @@ typedef struct lk_replica {
     const lk_task *task;
     lk_prefetcher *prefetcher;
   } readers[LK_MAX_TASKS];
+  lk_profile profile;
 } lk_replica;
 
 typedef struct lk_engine {
@@ -88,6 +90,7 @@ typedef struct lk_batch_job {
   int64_t index;  /* Of the batch, from 0. */
   int64_t update; /* Which this would be, from 1. */
   double rate, loss_scale;
+  lk_timing timing;
   /* Called on each replica's thread after its plan has run, with the places that it covered. */
   void (*take_results)(void *context, const lk_plan *plan, lk_range places);
   void *context;

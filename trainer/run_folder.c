@@ -10,8 +10,6 @@
 #include <sys/file.h>
 #include <unistd.h>
 
-#define METRICS_FILE "metrics.jsonl"
-
 /* The second holds the weights of a model that is too large for one file. */
 static const struct {
   const char *name, *checksum_key;
@@ -109,7 +107,7 @@ lk_status lk_spread_json(lk_world *world, json_t **value) {
 }
 
 lk_status lk_run_check_vacant(const char *folder) {
-  static const char *const names[] = {LK_RUN_MODEL, LK_RUN_MODEL ".data", METRICS_FILE,
+  static const char *const names[] = {LK_RUN_MODEL, LK_RUN_MODEL ".data", LK_RUN_METRICS,
                                       "checkpoints"};
   LK_REQUIRE(!lk_run_exists(folder),
              "%s holds a run already: add --resume to go on with it, or choose another --out",
@@ -181,7 +179,7 @@ static lk_status scan_metrics(FILE *metrics, const char *path, int64_t step, met
 }
 
 lk_status lk_run_was_evaluated(const char *folder, int64_t step, bool *out) {
-  lk_path path = file_in(folder, METRICS_FILE);
+  lk_path path = file_in(folder, LK_RUN_METRICS);
   metrics_so_far found = {0};
   FILE *metrics = fopen(path.text, "re");
   lk_status status = metrics ? scan_metrics(metrics, path.text, step, &found) : LK_OK;
@@ -217,7 +215,7 @@ lk_status lk_run_begin(lk_run *run, json_t *description, const lk_graph *graph, 
   LK_TRY(add_checksums(folder, description));
   LK_TRY(lk_json_write_sealed(file_in(folder, LK_RUN_DESCRIPTION).text, description));
 
-  lk_path path = file_in(folder, METRICS_FILE);
+  lk_path path = file_in(folder, LK_RUN_METRICS);
   metrics_so_far kept;
   run->metrics = fopen(path.text, "a+e");
   if (!run->metrics || fseek(run->metrics, 0, SEEK_SET) != 0)
@@ -233,12 +231,14 @@ static lk_status append_row(lk_run *run, json_t *row) {
   bool written = json_dumpf(row, run->metrics, JSON_REAL_PRECISION(12)) == 0 &&
                  fputc('\n', run->metrics) != EOF && fflush(run->metrics) == 0;
   lk_status status =
-      written ? LK_OK : lk_fail_errno(LK_IO, "write", file_in(run->folder.text, METRICS_FILE).text);
+      written ? LK_OK
+              : lk_fail_errno(LK_IO, "write", file_in(run->folder.text, LK_RUN_METRICS).text);
   json_decref(row);
   return status;
 }
 
 lk_status lk_run_log_step(lk_run *run, const lk_progress *progress) {
+  LK_TRY(lk_events_log_step(&run->events, progress));
   /* JSON has no infinity: json_real() gives NULL for it, which "o?" writes as null. */
   return append_row(
       run, json_pack("{s:I, s:f, s:o?, s:f, s:o*, s:o*}", "step", (json_int_t)progress->step,
@@ -249,6 +249,7 @@ lk_status lk_run_log_step(lk_run *run, const lk_progress *progress) {
 }
 
 lk_status lk_run_log_evaluation(lk_run *run, const lk_progress *progress) {
+  LK_TRY(lk_events_log_evaluation(&run->events, progress));
   const lk_evaluation *score = &progress->evaluation;
   return append_row(run, json_pack("{s:I, s:o?, s:o*}", "step", (json_int_t)progress->step,
                                    "eval_loss", json_real(score->loss), "eval_accuracy",
@@ -259,11 +260,12 @@ lk_status lk_run_sync(lk_run *run) {
   LK_DOING(LK_FILING, "a write of the metrics");
   return fsync(fileno(run->metrics)) == 0
              ? LK_OK
-             : lk_fail_errno(LK_IO, "sync", file_in(run->folder.text, METRICS_FILE).text);
+             : lk_fail_errno(LK_IO, "sync", file_in(run->folder.text, LK_RUN_METRICS).text);
 }
 
 void lk_run_close(lk_run *run) {
   if (run->metrics) fclose(run->metrics);
+  lk_events_close(&run->events);
   if (run->lock) fclose(run->lock);
   run->metrics = NULL;
   run->lock = NULL;

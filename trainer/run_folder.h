@@ -3,12 +3,13 @@
 #define LK_TRAINER_RUN_FOLDER_H
 
 #include "checkpoint/json.h"
-#include "runtime/file.h"
+#include "trainer/events.h"
 
 #include <lockstep/train.h>
 
 #define LK_RUN_DESCRIPTION "run.json"
 #define LK_RUN_MODEL "initial.onnx"
+#define LK_RUN_METRICS "metrics.jsonl"
 
 bool lk_run_exists(const char *folder);
 
@@ -33,6 +34,7 @@ lk_status lk_run_check_vacant(const char *folder);
 typedef struct lk_run {
   lk_path folder;
   FILE *lock, *metrics;
+  lk_events events; /* If it is opened, it gets the metrics too. */
 } lk_run;
 
 /* Makes the folder if need be, and keeps other jobs out until this process closes it or dies. */

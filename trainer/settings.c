@@ -110,6 +110,10 @@ static lk_status parse(const lk_setting *setting, const char *text, void *field)
                "patterns must not be empty, or take over %d bytes", PATH_MAX);
     snprintf((char *)field + used, PATH_MAX - used, "%s\n", text);
     return LK_OK;
+  case LK_NEW_FILE:
+    LK_REQUIRE(text[0] && strlen(text) < PATH_MAX, "it must be a path");
+    memcpy(field, text, strlen(text) + 1);
+    return LK_OK;
   case LK_FILE: {
     char absolute[PATH_MAX];
     if (!realpath(text, absolute)) return lk_fail_errno(LK_INVALID, "find", "it");
@@ -163,6 +167,8 @@ static lk_status choose_device(lk_settings *settings) {
 lk_status lk_settings_resolve(lk_settings *settings) {
   LK_TRY(check_combinations(settings));
   LK_TRY(choose_device(settings));
+  LK_REQUIRE(!settings->trace[0] || !settings->uses_gpus,
+             "--trace times the CPU; on a GPU, run under Nsight Systems");
   if (settings->weight_decay == LK_UNDECIDED)
     settings->weight_decay = settings->optimizer == LK_ADAMW ? 0.01 : 0;
   if (settings->precision == LK_PRECISION_AUTO)

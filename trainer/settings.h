@@ -34,7 +34,8 @@ struct lk_settings {
   int64_t replicas, threads, checkpoint_every, keep, stop_after, eval_every;
   bool nesterov, no_shuffle, as_exported, no_sync_bn, per_replica, tf32, nondeterministic, resume;
   char no_decay[PATH_MAX], freeze[PATH_MAX]; /* Patterns, one per line. */
-  char weights[PATH_MAX];
+  char weights[PATH_MAX], trace[PATH_MAX];
+  bool tensorboard;
   bool uses_gpus; /* What `device` comes to on this machine. */
 };
 

@@ -12,7 +12,8 @@ typedef enum lk_setting_kind {
   LK_NUMBER,
   LK_PAIR,
   LK_PATTERNS,
-  LK_FILE
+  LK_FILE,
+  LK_NEW_FILE
 } lk_setting_kind;
 
 typedef struct lk_setting {

@@ -88,6 +88,8 @@ static lk_status gather_job(start *self) {
   const lk_job *job = &self->job;
   LK_REQUIRE(job->graph, "rank %d has no graph", self->world->rank);
   LK_REQUIRE(job->data, "there is no data to train on");
+  const char *trace = self->settings.trace;
+  LK_REQUIRE(!trace[0] || lk_ends_with(trace, ".json"), "--trace %s must end in .json", trace);
   LK_REQUIRE(job->eval_data || !self->settings.eval_every, "--eval-every needs --eval-data");
   LK_REQUIRE(!job->graph->objection || self->settings.as_exported,
              "this model was exported for inference, and would train wrongly: %s. Export it again "
@@ -156,8 +158,10 @@ static lk_status write_run(start *self) {
     /* Another job may have come and gone since the first look. */
     LK_TRY(lk_run_check_vacant(job->folder));
   }
-  return lk_run_begin(run, self->stored, self->origin.uses_own_graph ? NULL : job->graph,
-                      self->origin.step);
+  LK_TRY(lk_run_begin(run, self->stored, self->origin.uses_own_graph ? NULL : job->graph,
+                      self->origin.step));
+  if (!self->settings.tensorboard) return LK_OK;
+  return lk_events_open(&run->events, job->folder, self->origin.step);
 }
 
 static void tell_user(start *self) {
@@ -191,6 +195,7 @@ static void set_progress(start *self) {
   int64_t step = self->origin.step;
   int64_t per_epoch = lk_steps_per_epoch(&trainer->training.sampler);
   trainer->has_folder = self->job.folder != NULL;
+  trainer->first_step = step;
   trainer->scaler = lk_loss_scaler_for(settings);
   trainer->progress = (lk_progress){
       .step = step,

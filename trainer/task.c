@@ -99,7 +99,7 @@ static lk_status bind_input(checker *self, const lk_node *node, lk_feed *feed) {
   bool is_fixed = feed->type.shape.dims[0] != LK_UNKNOWN;
   LK_REQUIRE(!is_fixed || !feed->set, "the input '%s' is ragged, so its axis 0 must be dynamic",
              feed->name);
-  if (stem) {
+  if (stem && feed->set) {
     feed->array = feed->set->offsets;
     return LK_OK;
   }

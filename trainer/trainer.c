@@ -60,7 +60,9 @@ static lk_status train_batch(lk_trainer *trainer, lk_batch_job *job) {
                         .index = progress->step,
                         .update = updates + 1,
                         .rate = lk_scheduled_rate(settings, updates, progress->total_steps),
-                        .loss_scale = trainer->scaler.scale};
+                        .loss_scale = trainer->scaler.scale,
+                        .timing =
+                            lk_timing_of(progress->step - trainer->first_step, settings->trace[0])};
   job->totals[LK_STOP_VOTES] = atomic_load(&trainer->wants_stop);
   job->totals[LK_SAVE_VOTES] = settings->checkpoint_every == LK_UNDECIDED &&
                                lk_seconds() - trainer->saved_at > seconds_between_checkpoints;
@@ -154,6 +156,7 @@ static lk_status take_step(lk_trainer *trainer) {
   progress->finished = lk_trainer_is_finished(trainer);
   stops &= !progress->finished;
   LK_TRY(tend_checkpoints(trainer, &job, stops));
+  LK_TRY(lk_write_timings(trainer, stops || progress->finished));
   return stops ? lk_fail(LK_STOPPED, "stopped on request after step %" PRId64, progress->step)
                : LK_OK;
 }

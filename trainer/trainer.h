@@ -18,11 +18,16 @@ struct lk_trainer {
 
   lk_progress progress;
   lk_loss_scaler scaler;
+  int64_t first_step; /* The steps done before this launch. */
   double step_began, saved_at;
   atomic_bool wants_stop;
   bool has_failed, owes_evaluation;
   lk_text description;
 };
+
+/* Collective, from timings.c. Writes the trace once its steps are done, and the profile when the
+ * launch `ends`. */
+lk_status lk_write_timings(lk_trainer *trainer, bool ends);
 
 /* Whether an evaluation follows `progress.step`. */
 bool lk_trainer_evaluates(const lk_trainer *trainer);

@@ -107,4 +107,12 @@ typedef void lk_verdict_handler(const char *path, const char *fault, void *conte
 LK_API LK_MUST_USE lk_status lk_verify_run(const char *folder, lk_verdict_handler *handler,
                                            void *context);
 
+/* Writes a run's curves, time per op and replica, memory and checkpoints as one HTML page. The run
+ * may still be going. Not collective. */
+LK_API LK_MUST_USE lk_status lk_write_report(const char *folder, const char *path);
+
+/* A line on each backend: what it found here, or why it cannot run. The text lasts until the
+ * thread's next call. */
+LK_API const char *lk_describe_backends(void);
+
 #endif

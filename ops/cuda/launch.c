@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-_Static_assert((int)LK_KERNEL_RANK == (int)LK_MAX_RANK && LK_KERNEL_TENSORS == LK_CHAIN_INPUTS + 1,
+_Static_assert(LK_KERNEL_RANK - LK_MAX_RANK == 0 && LK_KERNEL_TENSORS == LK_CHAIN_INPUTS + 1,
                "the kernels' limits are not the graph's");
 
 enum { BLOCKS_PER_MULTIPROCESSOR = 8, LEAST_ROWS_PER_THREAD = 4, LONGEST_WARP_ROW = 2048 };

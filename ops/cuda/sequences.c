@@ -2,7 +2,8 @@
 #include "ops/sequences.h"
 #include "ops/cuda/cuda.h"
 
-enum { X, OFFSETS, FILLER, MOST_OPERANDS = 4 };
+enum { X, OFFSETS, FILLER };
+enum { MOST_OPERANDS = 3 };
 
 lk_status lk_cuda_offsets(const lk_cuda_request *request) {
   const lk_node *node = request->node;

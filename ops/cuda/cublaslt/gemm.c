@@ -40,7 +40,8 @@ void lk_close_cublaslt(lk_cuda_backend *backend) {
 }
 
 /* The node's operands, and then the step's own. */
-enum { A, B, BIAS, ADDEND, OUT, OPERANDS, WORKSPACE = OPERANDS };
+enum { A, B, BIAS, ADDEND, OUT, OPERANDS };
+enum { WORKSPACE = OPERANDS };
 
 /* A batch of matrices as they lie in memory, each of `lines` runs of `length` elements. */
 typedef struct stored_matrices {
