@@ -72,20 +72,13 @@ typedef struct scattering {
 } scattering;
 
 static lk_status read_join(const lk_onnx_call *call, const lk_op_def **out) {
-  static const struct {
-    const char *name;
-    const lk_op_def *op;
-  } joins[] = {{"none", NULL},
-               {"add", &lk_op_add},
-               {"mul", &lk_op_mul},
-               {"max", &lk_op_maximum},
-               {"min", &lk_op_minimum}};
-  const char *name = lk_text_attribute(call->proto, "reduction", "none");
-  for (size_t i = 0; i < LK_COUNT(joins); i++) {
-    *out = joins[i].op;
-    if (strcmp(name, joins[i].name) == 0) return LK_OK;
-  }
-  return lk_fail(LK_INVALID, "its reduction, '%s', is not one of ONNX's", name);
+  static const char *const names[] = {"none", "add", "mul", "max", "min", NULL};
+  static const lk_op_def *const joins[] = {NULL, &lk_op_add, &lk_op_mul, &lk_op_maximum,
+                                           &lk_op_minimum};
+  int choice = 0;
+  LK_TRY(lk_onnx_choice(call, "reduction", names, &choice));
+  *out = joins[choice];
+  return LK_OK;
 }
 
 /* Each of `into`, joined with the row that its link names; a link of -1 names none. */
@@ -319,7 +312,9 @@ static lk_status lower_tensor_scatter(const lk_onnx_call *call) {
   scattering by = {.table = lk_move_axis(g, cache, axis, 1), .axis = 1};
   by.rows = lk_move_axis(g, call->inputs[1], axis, 1);
   by.indices = lk_add(g, starts, lk_positions(g, LK_I64, update.dims[axis], 1));
-  if (strcmp(lk_text_attribute(call->proto, "mode", "linear"), "circular") == 0)
+  int wraps = 0;
+  LK_TRY(lk_onnx_choice(call, "mode", (const char *[]){"linear", "circular", NULL}, &wraps));
+  if (wraps)
     by.indices = lk_mod(g, by.indices, lk_scalar(g, LK_I64, (double)lk_dim(g, cache, axis)));
   return lk_onnx_give(call, lk_move_axis(g, scatter(g, &by), 1, axis));
 }

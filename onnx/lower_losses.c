@@ -2,6 +2,9 @@
 #include "onnx/builders.h"
 #include "onnx/lower.h"
 
+enum { MEAN, SUM, NONE };
+static const char *const reductions[] = {"mean", "sum", "none", NULL};
+
 /* The scores as [targets, classes], and vectors over the targets. */
 typedef struct targets {
   lk_value scores, labels;
@@ -37,15 +40,15 @@ static lk_value unless_ignored(lk_graph *g, const targets *each, lk_value value,
 
 /* `losses` is 0 where a target is ignored. A mean divides by the sum of the targets' weights. */
 static lk_value reduced(const lk_onnx_call *call, const targets *each, lk_value losses,
-                        const char *reduction) {
+                        int reduction) {
   lk_graph *g = call->g;
   lk_value weights = lk_widened(g, lk_onnx_input(call, 2));
   if (weights) {
     weights = lk_gather(g, weights, each->classes, 0);
     losses = lk_mul(g, losses, weights);
   }
-  if (strcmp(reduction, "none") == 0) return lk_reshape(g, losses, lk_shape_of(g, call->inputs[1]));
-  if (strcmp(reduction, "sum") == 0) return lk_reduce_sum(g, losses, 0, NULL, false);
+  if (reduction == NONE) return lk_reshape(g, losses, lk_shape_of(g, call->inputs[1]));
+  if (reduction == SUM) return lk_reduce_sum(g, losses, 0, NULL, false);
   if (!weights && !each->is_ignored) return lk_reduce_mean(g, losses, 0, NULL, false);
   weights = unless_ignored(g, each, weights ? weights : lk_number(g, losses, 1), 0);
   lk_value total = lk_reduce_sum(g, losses, 0, NULL, false);
@@ -54,10 +57,8 @@ static lk_value reduced(const lk_onnx_call *call, const targets *each, lk_value 
 
 static lk_status give_loss(const lk_onnx_call *call, const targets *each, lk_value losses) {
   lk_graph *g = call->g;
-  const char *reduction = lk_text_attribute(call->proto, "reduction", "mean");
-  LK_REQUIRE(strcmp(reduction, "none") == 0 || strcmp(reduction, "sum") == 0 ||
-                 strcmp(reduction, "mean") == 0,
-             "its reduction, '%s', is not one of ONNX's", reduction);
+  int reduction = 0;
+  LK_TRY(lk_onnx_choice(call, "reduction", reductions, &reduction));
   lk_dtype dtype = lk_dtype_of(g, call->inputs[0]);
   LK_TRY(lk_require_type(&lk_info(g, lk_onnx_input(call, 2))->type, dtype,
                          LK_SHAPE(lk_dim(g, call->inputs[0], 1)), "the weights"));

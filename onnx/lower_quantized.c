@@ -34,6 +34,11 @@ static lk_status spread(const lk_onnx_call *call, int index, lk_value *out) {
   return LK_OK;
 }
 
+static lk_status read_grid(const lk_onnx_call *call, lk_value *scale, lk_value *zero) {
+  LK_TRY(spread(call, 1, scale));
+  return spread(call, 2, zero);
+}
+
 /* saturate(round(steps) + zero). In training, the gradient passes straight through the rounding,
  * and attrs.direct tells real_levels() that the cast changes no value. */
 static lk_value to_levels(lk_graph *g, lk_value steps, lk_value zero, lk_dtype dtype) {
@@ -65,8 +70,7 @@ static lk_status lower_quantize(const lk_onnx_call *call) {
   lk_graph *g = call->g;
   lk_value scale = LK_NO_VALUE;
   lk_value zero = LK_NO_VALUE;
-  LK_TRY(spread(call, 1, &scale));
-  LK_TRY(spread(call, 2, &zero));
+  LK_TRY(read_grid(call, &scale, &zero));
   lk_dtype dtype = zero ? lk_dtype_of(g, zero) : LK_U8;
   lk_dtype precision = lk_is_float(lk_dtype_of(g, scale)) ? lk_dtype_of(g, scale) : LK_F32;
   LK_TRY(read_chosen_dtype(call, "output_dtype", &dtype));
@@ -81,8 +85,7 @@ static lk_status lower_dequantize(const lk_onnx_call *call) {
   lk_graph *g = call->g;
   lk_value scale = LK_NO_VALUE;
   lk_value zero = LK_NO_VALUE;
-  LK_TRY(spread(call, 1, &scale));
-  LK_TRY(spread(call, 2, &zero));
+  LK_TRY(read_grid(call, &scale, &zero));
   lk_dtype dtype = lk_dtype_of(g, scale);
   LK_TRY(read_chosen_dtype(call, "output_dtype", &dtype));
   lk_value steps = real_levels(g, call->inputs[0], zero);

@@ -179,7 +179,9 @@ static lk_status lower_depth_to_space(const lk_onnx_call *call) {
   const int64_t *in = lk_info(call->g, call->inputs[0])->type.shape.dims;
   int64_t channels = in[1] / (block * block);
   lk_shape joined = LK_SHAPE(in[0], channels, in[2] * block, in[3] * block);
-  if (strcmp(lk_text_attribute(call->proto, "mode", "DCR"), "CRD") == 0)
+  int is_channel_major = 0;
+  LK_TRY(lk_onnx_choice(call, "mode", (const char *[]){"DCR", "CRD", NULL}, &is_channel_major));
+  if (is_channel_major)
     return regroup(call, LK_SHAPE(in[0], channels, block, block, in[2], in[3]),
                    (int[]){0, 1, 4, 2, 5, 3}, joined);
   return regroup(call, LK_SHAPE(in[0], block, block, channels, in[2], in[3]),

@@ -26,6 +26,7 @@ static Pb__Node subgraphs;
 
 #define APPEND(message, field, item)                                                               \
   lk_onnx_append(&draft, (void *)&(message)->field, &(message)->n_##field, item)
+// NOLINTNEXTLINE(bugprone-macro-parentheses): a type takes none.
 #define NEW(type, initial) ((type *)lk_onnx_copy(&draft, (type[]){initial}, sizeof(type)))
 
 static char *copy_of(const char *text) {

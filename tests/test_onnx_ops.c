@@ -54,8 +54,10 @@ static void expect_compiled_outputs(value_list inputs, const value_list *want) {
 /* The text with every float32 tensor in float64. */
 static char *widened(const char *text) {
   char *copy = copy_of(text);
-  for (char *type = copy; (type = strstr(type, "f32["));)
-    memcpy(type, "f64[", strlen("f64["));
+  for (char *type = copy; (type = strstr(type, "f32["));) {
+    type[1] = '6';
+    type[2] = '4';
+  }
   return copy;
 }
 
