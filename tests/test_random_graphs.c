@@ -86,8 +86,14 @@ static verdict check_graph(const trial *self) {
   return DIFFERS;
 }
 
+/* A low precision would decide many near ties, so its graphs are smooth. */
+static bool is_for_low_precision(uint64_t seed) {
+  return seed % 3 == 0;
+}
+
 static lk_dtype precision_for(uint64_t seed) {
-  lk_dtype wish = seed % 3 ? LK_F32 : seed % 4 == 3 && runs_in(LK_F16) ? LK_F16 : LK_BF16;
+  if (!is_for_low_precision(seed)) return LK_F32;
+  lk_dtype wish = seed % 4 == 3 && runs_in(LK_F16) ? LK_F16 : LK_BF16;
   return runs_in(wish) ? wish : LK_F32;
 }
 
@@ -100,7 +106,7 @@ static void optimized_graphs_keep_their_values_and_gradients(void **state) {
   uint64_t counts[VERDICTS] = {0};
   for (uint64_t seed = first; seed <= last; seed++) {
     trial self = {seed, precision_for(seed)};
-    self.graph = random_graph_for(seed, self.precision != LK_F32);
+    self.graph = random_graph_for(seed, is_for_low_precision(seed));
     if (seeds && first == last) print_message("%s\n", self.graph.recipe.text);
     counts[check_graph(&self)]++;
     clean_up(state);
