@@ -45,9 +45,11 @@ static void print_verb_section(const verb *each) {
   print_words("", each->usage);
   printf(".PP\n%s.\n", each->summary);
   for (const struct poptOption *option = table; option->longName; option++) {
-    print_words(".TP\n.B \\-\\-", option->longName);
-    if (option->argDescrip) print_words("\\fI", option->argDescrip);
-    print_words(option->argDescrip ? ".br\n\\fR" : "", option->descrip);
+    char tag[128];
+    snprintf(tag, sizeof tag, "--%s %s", option->longName,
+             option->argDescrip ? option->argDescrip : "");
+    print_words(".TP\n.B ", tag);
+    print_words("", option->descrip);
   }
   printf(".PP\n.EX\n");
   for (const char *const *example = each->examples; *example; example++)

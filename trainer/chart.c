@@ -18,13 +18,14 @@ void lk_page_add_text(lk_writer *page, const char *text) {
     lk_page_add(page, strchr("&<>\"'", *text) ? "&#%d;" : "%c", *text);
 }
 
-void lk_series_add(lk_series *series, int64_t step, double value) {
+void lk_series_add(lk_series *series, int64_t step, double value, double weight) {
   if (!isfinite(value) || step < 1 || step > series->last_step) return;
   double place = (double)(step - 1) / (double)series->last_step * LK_CHART_COLUMNS;
   struct lk_column *column = &series->columns[LK_MIN((int)place, LK_CHART_COLUMNS - 1)];
   column->least = column->count ? fmin(column->least, value) : value;
   column->most = column->count ? fmax(column->most, value) : value;
-  column->sum += value;
+  column->sum += weight * value;
+  column->weight += weight;
   column->step_sum += (double)step;
   column->count++;
 }
@@ -51,8 +52,8 @@ static bool fit_axis(const lk_series *const *all, axis *out) {
     for (int i = 0; i < LK_CHART_COLUMNS; i++) {
       const struct lk_column *column = &(*all)->columns[i];
       if (column->count == 0) continue;
-      least = fmin(least, column->sum / (double)column->count);
-      most = fmax(most, column->sum / (double)column->count);
+      least = fmin(least, column->sum / column->weight);
+      most = fmax(most, column->sum / column->weight);
     }
   }
   if (!isfinite(most - least)) return false;
@@ -88,6 +89,16 @@ static void add_grid(lk_writer *page, const lk_series *series, const axis *value
               HEIGHT - 4);
 }
 
+static void add_points(lk_writer *page, const lk_series *series, const axis *values,
+                       const char *format) {
+  for (int i = 0; i < LK_CHART_COLUMNS; i++) {
+    const struct lk_column *column = &series->columns[i];
+    if (column->count)
+      lk_page_add(page, format, x_of(series, column->step_sum / (double)column->count),
+                  y_of(values, column->sum / column->weight));
+  }
+}
+
 static void add_series(lk_writer *page, const lk_series *series, const axis *values, int number) {
   const struct lk_column *end = series->columns + LK_CHART_COLUMNS;
   int points = 0;
@@ -98,15 +109,11 @@ static void add_series(lk_writer *page, const lk_series *series, const axis *val
       lk_page_add(page, "M%.1f %.1fV%.1f", x_of(series, column->step_sum / (double)column->count),
                   y_of(values, column->least), y_of(values, column->most));
   }
-  /* A few points get dots, or a single one would not show. */
-  lk_page_add(page, "'/><polyline %s points='",
-              points <= 30 ? "marker-start=url(#dot) marker-mid=url(#dot) marker-end=url(#dot)"
-                           : "");
-  for (const struct lk_column *column = series->columns; column < end; column++)
-    if (column->count)
-      lk_page_add(page, "%.1f,%.1f ", x_of(series, column->step_sum / (double)column->count),
-                  y_of(values, column->sum / (double)column->count));
+  lk_page_add(page, "'/><polyline points='");
+  add_points(page, series, values, "%.1f,%.1f ");
   lk_page_add(page, "'/>");
+  /* A few points get dots, or a single one would not show. */
+  if (points <= 30) add_points(page, series, values, "<circle cx=%.1f cy=%.1f r=2.5 />");
   if (series->name && points)
     lk_page_add(page, "<text x=%d y=%d text-anchor=end>%s</text>", RIGHT - 4,
                 TOP + 14 + 15 * number, series->name);
@@ -120,7 +127,7 @@ void lk_page_add_chart(lk_writer *page, const char *title, const lk_series *firs
   if (!fit_axis(all, &values)) return;
   lk_page_add(page, "<figure><figcaption>%s</figcaption><svg role=img viewBox='0 0 %d %d'>", title,
               WIDTH, HEIGHT);
-  lk_page_add(page, "<marker id=dot overflow=visible><circle r=2 fill=context-stroke /></marker>");
+
   add_grid(page, first, &values);
   for (int i = 0; all[i]; i++)
     add_series(page, all[i], &values, i);

@@ -15,13 +15,13 @@ typedef struct lk_series {
   const char *name;
   int64_t last_step;
   struct lk_column {
-    double least, most, sum, step_sum;
+    double least, most, sum, weight, step_sum;
     int64_t count;
   } columns[LK_CHART_COLUMNS];
 } lk_series;
 
-/* Passes over what is not finite. */
-void lk_series_add(lk_series *series, int64_t step, double value);
+/* Passes over what is not finite. `weight` is its share in the column's mean. */
+void lk_series_add(lk_series *series, int64_t step, double value, double weight);
 
 /* Draws each column's mean, over a band of its extremes. `second` may be NULL. A chart with no
  * values is left out. */

@@ -16,7 +16,7 @@ static const char style[] =
     "h1,td{overflow-wrap:anywhere}h2{margin-top:1.6em}figcaption{font-weight:600}"
     ".charts{display:grid;grid-template-columns:repeat(auto-fit,minmax(min(420px,100%),1fr));gap:"
     "1em}"
-    "figure{margin:0}text{font-size:12px;fill:currentColor}.grid{stroke:#8884}"
+    "figure{margin:0}text,circle{font-size:12px;fill:currentColor}.grid{stroke:#8884}"
     ".series0{color:#2f7ed8}.series1{color:#e07020}"
     "polyline{fill:none;stroke:currentColor;stroke-width:1.5}"
     ".band{stroke:currentColor;stroke-width:1.2;opacity:.2}"
@@ -53,16 +53,16 @@ static void note_last_step(report *self, const json_t *row) {
 
 static void add_row(report *self, const json_t *row) {
   int64_t step = step_of(row);
-  lk_series_add(&self->eval_loss, step, number_in(row, "eval_loss"));
-  lk_series_add(&self->accuracy, step, 100 * number_in(row, "eval_accuracy"));
+  lk_series_add(&self->eval_loss, step, number_in(row, "eval_loss"), 1);
+  lk_series_add(&self->accuracy, step, 100 * number_in(row, "eval_accuracy"), 1);
   double seconds = 1e-3 * number_in(row, "step_ms");
   if (!isfinite(seconds) || step < 1) return;
   self->seconds += seconds;
   self->last_loss = number_in(row, "loss");
-  lk_series_add(&self->loss, step, self->last_loss);
-  lk_series_add(&self->rate, step, number_in(row, "lr"));
+  lk_series_add(&self->loss, step, self->last_loss, 1);
+  lk_series_add(&self->rate, step, number_in(row, "lr"), 1);
   size_t samples = lk_range_size(lk_batch_at(&self->sampler, step - 1).places);
-  lk_series_add(&self->throughput, step, (double)samples / seconds);
+  lk_series_add(&self->throughput, step, (double)samples / seconds, seconds);
 }
 
 /* A run that is still going may end in half a line. */
@@ -216,7 +216,7 @@ static lk_status add_checkpoints(report *self) {
   LK_TRY(lk_checkpoint_list(self->folder, &steps, &count));
   lk_page_add(&self->page, "<h2>Checkpoints</h2><p>%s", count ? "After steps " : "None");
   for (int i = 0; i < count; i++)
-    lk_page_add(&self->page, "%s%" PRId64, i ? ", " : "", steps[i]);
+    lk_page_add(&self->page, "%s%" PRId64, i ? ", " : "", steps[count - 1 - i]);
   lk_page_add(&self->page, ".\n");
   free(steps);
   return LK_OK;
