@@ -49,6 +49,15 @@ if(LOCKSTEP_SANITIZE_THREADS)
     CMOCKA_TEST_FILTER=processes_that_share_no_memory_agree)
 endif()
 
+# Faults are injected by wrapping our calls to the C library.
+target_sources(test_disk_faults PRIVATE faults/disk.c)
+foreach(call fopen fwrite fflush fclose fsync ftruncate rename mkdir remove)
+  target_link_options(test_disk_faults PRIVATE LINKER:--wrap=${call})
+endforeach()
+foreach(call malloc calloc realloc mmap munmap fsync)
+  target_link_options(test_allocations PRIVATE LINKER:--wrap=${call})
+endforeach()
+
 if(LOCKSTEP_FUZZ)
   add_executable(fuzz_reader fuzz/entry.c fuzz/readers.c ${objects})
   target_link_libraries(fuzz_reader PRIVATE lockstep_context -fsanitize=fuzzer)

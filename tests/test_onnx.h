@@ -213,7 +213,9 @@ static lk_status load_bytes(const void *data, size_t bytes) {
 
 static lk_status load(void) {
   uint8_t *packed = test_memory(pb__model__get_packed_size(&model), 1);
-  return load_bytes(packed, pb__model__pack(&model, packed));
+  lk_mapping file = {packed, pb__model__pack(&model, packed)};
+  keep_as_seed("onnx", file);
+  return load_bytes(file.data, file.bytes);
 }
 
 static int forget_model(void **state) {

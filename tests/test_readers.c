@@ -1,5 +1,4 @@
-/* The limits of the file readers, and a short form of their fuzzing. LOCKSTEP_FUZZ_SEEDS names a
- * folder in which to leave the seeds for the long form, tests/fuzz/run.sh. */
+/* The limits of the file readers, and a short form of tests/fuzz/run.sh. */
 #include "tests/fuzz/readers.h"
 #include "tests/support/command.h"
 #include "tests/support/models.h"
@@ -28,17 +27,12 @@ static lk_mapping mutant_of(lk_mapping seed, uint64_t key) {
 
 /* The reader must accept the file, and survive what is made of it. */
 static void try_seed(const char *name, const char *path) {
-  static int seeds;
   const reader *chosen = readers;
   while (strcmp(chosen->name, name) != 0)
     chosen++;
   lk_mapping seed = read_whole(path);
   expect_ok(chosen->read(seed));
-  const char *keep = getenv("LOCKSTEP_FUZZ_SEEDS");
-  if (keep) {
-    expect_ok(lk_make_folder(test_text("%s/%s", keep, name)));
-    expect_ok(lk_write_file(test_text("%s/%s/%d", keep, name, seeds++), seed.data, seed.bytes));
-  }
+  keep_as_seed(name, seed);
   int refused = 0;
   for (uint64_t key = 0; key < MUTANTS; key++)
     refused += chosen->read(mutant_of(seed, key)) != LK_OK;

@@ -1,13 +1,15 @@
 #!/bin/sh
 # Fuzzes the readers named, or all, for FUZZ_SECONDS each under a memory cap. Needs clang with
-# libFuzzer, and a built test_readers for the seeds. Findings land in build/fuzz/.
+# libFuzzer, and the built tests for the seeds. Findings land in build/fuzz/.
 set -eu
 cd "$(dirname "$0")/../.."
 work=$PWD/build/fuzz
 
 .deps/bin/cmake --preset fuzz --log-level=WARNING
 .deps/bin/cmake --build "$work" --target fuzz_reader
-LOCKSTEP_FUZZ_SEEDS=$work/corpus build/bin/test_readers
+for test in readers onnx_ops; do
+  LOCKSTEP_FUZZ_SEEDS=$work/corpus build/bin/test_$test
+done
 
 [ $# -gt 0 ] || set -- npy idx npz safetensors state onnx
 for reader; do

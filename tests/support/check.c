@@ -3,7 +3,9 @@
 #include "data/formats.h"
 #include "runtime/random.h"
 
+#include <inttypes.h>
 #include <math.h>
+#include <xxhash.h>
 
 static lk_arena arena;
 static lk_path folder;
@@ -121,6 +123,15 @@ void write_npy(const char *path, const lk_tensor *tensor) {
   lk_writer_write(&writer, header, sizeof header);
   lk_writer_write(&writer, tensor->data, lk_type_bytes(&tensor->type));
   expect_ok(lk_writer_close(&writer, LK_OK));
+}
+
+void keep_as_seed(const char *reader, lk_mapping file) {
+  const char *seeds = getenv("LOCKSTEP_FUZZ_SEEDS");
+  if (!seeds) return;
+  const char *path =
+      test_text("%s/%s/%" PRIx64, seeds, reader, (uint64_t)XXH3_64bits(file.data, file.bytes));
+  expect_ok(lk_make_folder(lk_parent_of(path).text));
+  expect_ok(lk_write_file(path, file.data, file.bytes));
 }
 
 int count_of(const char *text, const char *part) {

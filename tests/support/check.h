@@ -60,4 +60,7 @@ char **split_words(const char *text);
 lk_mapping read_whole(const char *path);
 void write_npy(const char *path, const lk_tensor *tensor);
 
+/* Leaves the file as a seed for fuzzing that reader, if LOCKSTEP_FUZZ_SEEDS names a folder. */
+void keep_as_seed(const char *reader, lk_mapping file);
+
 #endif

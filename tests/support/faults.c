@@ -48,14 +48,17 @@ static pid_t find_process(const char *variable) {
   return (pid_t)found;
 }
 
+pid_t find_rank(int rank) {
+  return find_process(lk_path_of("OMPI_COMM_WORLD_RANK=%d", rank).text);
+}
+
 pid_t process_of_rank(int rank) {
-  pid_t process = find_process(test_text("OMPI_COMM_WORLD_RANK=%d", rank));
+  pid_t process = find_rank(rank);
   expect(process, "rank %d is not running: %s", rank, text_of("stderr"));
   return process;
 }
 
-/* It leaves the process to be waited for. */
-static bool has_ended(pid_t job) {
+bool has_ended(pid_t job) {
   siginfo_t facts = {0};
   return waitid(P_PID, (id_t)job, &facts, WEXITED | WNOHANG | WNOWAIT) != 0 || facts.si_pid != 0;
 }

@@ -17,7 +17,12 @@ void launch_this_program(void);
 /* Starts training @model.onnx without end, and returns once it has taken a step. */
 pid_t start_endless_job(int ranks, const char *options);
 
+/* The first gives 0 if the rank is not running, and the second fails. */
+pid_t find_rank(int rank);
 pid_t process_of_rank(int rank);
+
+/* It leaves the job to be waited for. */
+bool has_ended(pid_t job);
 
 /* Waits for a job that must fail, and leave no process. */
 outcome wait_for_failure(pid_t job);
