@@ -24,6 +24,9 @@ void catch_signals(void) {
   sigaction(SIGTERM, &action, NULL);
   action.sa_flags = (int)(SA_RESTART | SA_RESETHAND);
   sigaction(SIGINT, &action, NULL);
+  /* A limit on a file's size then fails the write, which is reported, and does not end the process.
+   */
+  signal(SIGXFSZ, SIG_IGN);
 }
 
 void pass_signals_to(lk_trainer *trainer) {

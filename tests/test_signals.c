@@ -5,6 +5,7 @@
 #include "trainer/trainer.h"
 
 #include <signal.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -116,6 +117,20 @@ static void a_signal_during_start_up_is_not_lost(void **state) {
   assert_int_equal(history_of("run").count, 1);
 }
 
+static void a_limit_on_file_size_is_reported(void **state) {
+  save_job(residual_net(lk_relu), labelled_images(27));
+  struct rlimit usual;
+  getrlimit(RLIMIT_FSIZE, &usual);
+  /* The optimizer's file is twice the size of the weights. */
+  rlim_t limit = read_whole(test_path("model.onnx")).bytes + 1000;
+  expect(setrlimit(RLIMIT_FSIZE, &(struct rlimit){limit, usual.rlim_max}) == 0, "no limit");
+  pid_t job = start_lockstep(WITHOUT_MPIRUN, "train @model.onnx --data @data --out @run");
+  setrlimit(RLIMIT_FSIZE, &usual);
+  outcome result = wait_for_lockstep(job);
+  assert_int_equal(result.status, 1);
+  expect_contains(result.errors, "optimizer.safetensors: File too large");
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {
       TEST(any_of_the_signals_to_any_rank_stops_all),
@@ -124,6 +139,7 @@ int main(void) {
       TEST(a_signal_does_not_wait_for_an_evaluation),
       TEST(a_resume_makes_up_for_the_evaluation),
       TEST(a_signal_during_start_up_is_not_lost),
+      TEST(a_limit_on_file_size_is_reported),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
 }
