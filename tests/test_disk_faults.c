@@ -80,21 +80,23 @@ static bool meet_fault(disk_fault fault) {
   return failed.text[0] != '\0';
 }
 
-static void sweep(int error) {
+/* The short form tries every `stride`th call. */
+static void sweep(int error, int stride) {
+  if (wants_long_form()) stride = 1;
   int faults[2] = {0};
   for (int thread = 0; thread < 2; thread++)
-    while (meet_fault((disk_fault){faults[thread] + 1, thread, error}))
+    while (meet_fault((disk_fault){faults[thread] * stride + 1, thread, error}))
       faults[thread]++;
   expect(faults[0] > 0 && faults[1] > 0, "one thread met no fault");
   if (world->rank == 0)
-    printf("%s at each of %d calls, and of %d in the background\n", strerror(error), faults[0],
+    printf("%s at %d calls, and at %d in the background\n", strerror(error), faults[0],
            faults[1]);
 }
 
 static void any_call_may_fail(void **state) {
   train_unbroken();
-  sweep(ENOSPC);
-  sweep(EIO);
+  sweep(ENOSPC, 1);
+  sweep(EIO, 7);
 }
 
 static void all_ranks_learn_of_a_failed_call(void **state) {
@@ -158,7 +160,7 @@ int main(int count, char **words) {
   collect_notices();
   if (count > 1) {
     train_unbroken();
-    sweep(ENOSPC);
+    sweep(ENOSPC, 7);
     return clean_up(NULL);
   }
   const struct CMUnitTest tests[] = {
