@@ -11,7 +11,7 @@ ifneq ($(words $(CURDIR)),1)
 $(error The path "$(CURDIR)" has a space, which conda's pkg-config cannot handle. Move the checkout to a path without one)
 endif
 
-.PHONY: all configure configure-cuda cuda test test-threads test-cuda bundle demo op-reference lint parity bench install clean
+.PHONY: all configure configure-cuda cuda test test-threads test-cuda test-peers bundle demo op-reference lint parity bench install clean
 
 all: configure
 	$(CMAKE) --build --preset $(PRESET) --target lockstep_command fashion_net
@@ -32,6 +32,16 @@ test-cuda:
 	$(CMAKE) --build --preset cuda
 	.deps/bin/ctest --preset cuda
 	.deps/bin/ctest --preset cuda-spills
+
+# The comparisons with ONNX's own cases, ONNX Runtime, PyTorch, Paddle and Keras.
+test-peers: export PYTHONPATH = bench
+test-peers: all .bench/peers/installed .bench/exporters/installed
+	.bench/peers/bin/python tests/peers/onnx_nodes.py
+	.bench/peers/bin/python tests/peers/models.py
+	.bench/peers/bin/python tests/peers/quantize.py
+	.bench/peers/bin/python tests/peers/fine_tune.py
+	.bench/exporters/bin/python tests/peers/exporters.py paddle
+	.bench/exporters/bin/python tests/peers/exporters.py keras
 
 bundle:
 	$(MAKE) configure-cuda PRESET=release
@@ -77,6 +87,8 @@ configure-cuda: .deps/installed
 .lint/installed: .ci/environment.yml
 .bench/export/installed: bench/environment.yml
 .bench/peer/installed: bench/peer-environment.yml
+.bench/peers/installed: tests/peers/environment.yml
+.bench/exporters/installed: tests/peers/exporters-environment.yml
 %/installed:
 	tools/make-environment.sh $^ $*
 	touch $@
