@@ -213,7 +213,7 @@ static lk_value begin_pass(const layer *self, int direction, pass *out) {
   lk_graph *g = call->g;
   int gates = self->kind->gates;
   *out = (pass){call, g, self->width, lk_entry_of(g, call->inputs[STATE_WEIGHTS], 0, direction),
-                .activations = self->activations + direction * self->kind->activation_count};
+                .activations = &self->activations[direction ? self->kind->activation_count : 0]};
   out->peepholes = lk_entry_of(g, lk_onnx_input(call, PEEPHOLES), 0, direction);
   bool is_gru = self->kind->step == gru_step;
   if (is_gru) {
@@ -246,7 +246,8 @@ static lk_status run_pass(const layer *self, int direction, lk_value *results) {
   lk_value zero = lk_number(g, inputs, 0);
   lk_value lengths = lk_onnx_input(call, LENGTHS);
   lk_value *states = results + 1;
-  for (int i = 0; i < self->kind->states; i++) {
+  int state_count = LK_MIN(self->kind->states, STATES);
+  for (int i = 0; i < state_count; i++) {
     states[i] =
         lk_entry_of(g, lk_onnx_input(call, FIRST_HIDDEN + i), self->is_batch_first, direction);
     if (!states[i]) states[i] = lk_expand(g, zero, LK_SHAPE(self->batch, self->width));
@@ -259,7 +260,7 @@ static lk_status run_pass(const layer *self, int direction, lk_value *results) {
     if (!lengths) continue;
     lk_value is_real = lk_align(g, lk_less(g, lk_number(g, lengths, (double)step), lengths), 0, 2);
     outputs[step] = lk_where(g, is_real, states[HIDDEN], zero);
-    for (int i = 0; i < self->kind->states; i++)
+    for (int i = 0; i < state_count; i++)
       states[i] = lk_where(g, is_real, states[i], before[i]);
   }
   results[0] = lk_stack(g, (int)self->steps, outputs, self->is_batch_first);

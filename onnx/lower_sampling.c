@@ -5,7 +5,8 @@
 
 /* ---- GridSample ---- */
 
-enum { LINEAR, NEAREST, CUBIC, MOST_TAPS = 4 };
+enum { MOST_TAPS = 4 };
+enum { LINEAR, NEAREST, CUBIC };
 enum { ZEROS, BORDER, REFLECTION };
 
 typedef struct sampling {

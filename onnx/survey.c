@@ -259,7 +259,7 @@ static bool equal_or_transposed(const lk_weight *a, const lk_weight *b) {
 static int by_first_value(const void *left, const void *right) {
   const lk_weight *a = *(const lk_weight *const *)left;
   const lk_weight *b = *(const lk_weight *const *)right;
-  int order = memcmp(a->data, b->data, sizeof(float));
+  int order = memcmp((const void *)a->data, (const void *)b->data, sizeof(float));
   return order ? order : (a > b) - (a < b);
 }
 

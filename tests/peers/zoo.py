@@ -186,8 +186,9 @@ SMALL_SIZES = {
     4: "num_attention_heads num_heads n_head n_heads encoder_attention_heads "
     "decoder_attention_heads rotary_dim",
     8: "head_dim d_kv",
+    16: "embedding_size",
     LENGTH - 2: "sliding_window",  # Shorter, it would hide whole rows, which float64 turns to NaN.
-    WIDTH: "hidden_size d_model n_embd dim embedding_size word_embed_proj_dim pooler_hidden_size",
+    WIDTH: "hidden_size d_model n_embd dim word_embed_proj_dim pooler_hidden_size",
     64: "intermediate_size d_ff ffn_dim hidden_dim encoder_ffn_dim decoder_ffn_dim "
     "max_position_embeddings n_positions",
     VOCABULARY: "vocab_size",
