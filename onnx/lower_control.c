@@ -57,6 +57,8 @@ static lk_status run_trip(loop *self) {
                                   sizeof(lk_value));
     LK_ALLOCATED(self->rows[i]);
     self->rows[i][self->trips] = results[self->carried + i];
+    LK_REQUIRE(!lk_made_by(self->body->call->g, results[self->carried + i], &lk_op_onnx_sequence),
+               "it cannot collect sequences");
   }
   self->trips++;
   return LK_OK;

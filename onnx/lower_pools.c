@@ -144,7 +144,7 @@ static lk_value window_rows(lk_graph *g, const pooling *pool, lk_value x, int sp
                             double fill) {
   const lk_slide *slide = &pool->window.axes[spatial];
   int64_t count = pool->counts[spatial];
-  int last = lk_rank_of(g, x) - 1;
+  int last = pool->window.rank + 1;
   x = padded_for(g, lk_move_axis(g, x, 2 + spatial, -1), last, slide, count, fill);
   lk_shape shape = lk_shape_of(g, x);
   shape.dims[last] = count;

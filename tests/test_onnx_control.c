@@ -44,11 +44,21 @@ static void nesting_is_limited(void **state) {
 static void a_broken_subgraph_is_refused_on_loading(void **state) {
   describe("input x f32[?]; y = Loop i64[]{1}; output y f32[?]");
   expect_refused(load(), LK_INVALID, "it has no body");
+  describe("input x f32[?]; y = lockstep:Loop i64[]{1}; output y f32[?]");
+  expect_refused(load(), LK_INVALID, "it has no body");
   describe("input x f32[?]; begin; a = Neg lost; output a f32[?]; end b; "
            "y = If bool[]{1} then_branch=@b else_branch=@b; output y f32[?]");
   expect_refused(load(), LK_INVALID, "nothing before it makes 'lost'");
   lk_find_attribute(draft.proto.nodes[1], "else_branch")->graph.len -= 1;
   expect_refused(load(), LK_INVALID, "its else_branch: it is not a graph");
+}
+
+static void a_sequence_is_no_output(void **state) {
+  describe("y = SequenceConstruct f32[2]; output y f32[?]");
+  expect_ok(load());
+  lk_graph *step = NULL;
+  expect_refused(lk_specialize(graph, 0, NULL, false, test_arena(), &step), LK_INVALID,
+                 "the output 'y' is a sequence");
 }
 
 /* Only the branch reads the constant k. A rate of 1 shows whether dropout is on. */
@@ -132,6 +142,7 @@ int main(void) {
   const struct CMUnitTest tests[] = {
       MODEL_TEST(nesting_is_limited),
       MODEL_TEST(a_broken_subgraph_is_refused_on_loading),
+      MODEL_TEST(a_sequence_is_no_output),
       MODEL_TEST(saving_for_inference_reaches_into_branches),
       MODEL_TEST(even_bags_are_not_unrolled),
       MODEL_TEST(bags_with_offsets_are_ragged),

@@ -27,6 +27,16 @@ static lk_status bind(lk_rewrite *rewrite, int count, const lk_binding *bindings
   return LK_OK;
 }
 
+static lk_status check_results(const lk_graph *g) {
+  for (int i = 0; g->status == LK_OK && i < g->result_count; i++) {
+    const lk_node *node = lk_info(g, g->results[i].value)->producer;
+    /* A leaf with no dtype of its own only stands for something, and holds no elements. */
+    LK_REQUIRE(!node || !(node->op->traits & LK_LEAF) || node->attrs.dtype != LK_NO_DTYPE,
+               "the output '%s' is a %s, not a tensor", g->results[i].name, node->op->name);
+  }
+  return LK_OK;
+}
+
 lk_status lk_specialize(const lk_graph *model, int binding_count, const lk_binding *bindings,
                         bool training, lk_arena *arena, lk_graph **out) {
   lk_rewrite rewrite;
@@ -52,6 +62,7 @@ lk_status lk_specialize(const lk_graph *model, int binding_count, const lk_bindi
   g->forms = rewrite.map;
   g->folding = false;
   lk_rewrite_keep_results(&rewrite);
+  LK_TRY(check_results(g));
   return lk_rewrite_end(&rewrite, out);
 }
 
