@@ -128,27 +128,27 @@ typedef struct reading {
   lk_region region;
 } reading;
 
-/* Brings at most a piece, all of it in one shard, to rank 0. */
+/* Brings at most a piece, all of it in one shard, to rank 0, which alone has an `out`. */
 static lk_status collect(const reading *self, int shard, lk_range part, float *out) {
   const lk_state *state = self->state;
   lk_world *world = state->world;
   size_t bytes = lk_range_size(part) * sizeof *out;
   int replica = shard - lk_state_first_shard(state);
   if (replica < 0 || replica >= state->replicas) {
-    if (world->rank != 0) return LK_OK;
+    if (!out) return LK_OK;
     int owner = state->shard_ranks[shard / state->replicas];
     return self->copy ? lk_world_exchange_in_background(world, owner, NULL, 0, owner, out, bytes)
                       : lk_world_exchange(world, owner, NULL, 0, owner, out, bytes);
   }
   if (self->copy) {
     const float *from = copied_address(self->copy, replica, self->bucket, self->region, part.begin);
-    if (world->rank != 0) return lk_world_exchange_in_background(world, 0, from, bytes, 0, NULL, 0);
+    if (!out) return lk_world_exchange_in_background(world, 0, from, bytes, 0, NULL, 0);
     memcpy(out, from, bytes);
     return LK_OK;
   }
-  LK_TRY(lk_copy_now(lk_state_device(state, replica), world->rank == 0 ? out : state->pieces,
+  LK_TRY(lk_copy_now(lk_state_device(state, replica), out ? out : state->pieces,
                      live_address(state, replica, self->bucket, self->region, part.begin), bytes));
-  return world->rank == 0 ? LK_OK : lk_world_exchange(world, 0, state->pieces, bytes, 0, NULL, 0);
+  return out ? LK_OK : lk_world_exchange(world, 0, state->pieces, bytes, 0, NULL, 0);
 }
 
 static lk_status read_weight(reading self, int weight, lk_range range, float *out) {

@@ -19,6 +19,10 @@ static lk_world *world;
 static lk_job job;
 static _Atomic int64_t reported_step; /* The newest that the trainer has called saved. */
 
+static void refuse_skipping(const char *message, void *context) {
+  expect(!strstr(message, "skipping"), "%s", message);
+}
+
 static lk_status train(const char *folder) {
   lk_trainer *trainer = NULL;
   job.folder = folder;
@@ -45,8 +49,7 @@ static void expect_recovery(const char *run, int64_t least_step, const char *fau
     expect(lk_checkpoint_open_newest(test_path(run), &newest) == LK_OK, "after %s: %s", fault,
            lk_error_message());
     lk_checkpoint_close(&newest);
-    expect(newest.step >= least_step && !strstr(notices(), "skipping"),
-           "%s lost the checkpoint of step %d: %s", fault, (int)least_step, notices());
+    expect(newest.step >= least_step, "%s lost the checkpoint of step %d", fault, (int)least_step);
   }
   expect(train(test_path(run)) == LK_OK, "after %s: %s", fault, lk_error_message());
   if (world->rank != 0) return;
@@ -89,8 +92,7 @@ static void sweep(int error, int stride) {
       faults[thread]++;
   expect(faults[0] > 0 && faults[1] > 0, "one thread met no fault");
   if (world->rank == 0)
-    printf("%s at %d calls, and at %d in the background\n", strerror(error), faults[0],
-           faults[1]);
+    printf("%s at %d calls, and at %d in the background\n", strerror(error), faults[0], faults[1]);
 }
 
 static void any_call_may_fail(void **state) {
@@ -157,7 +159,7 @@ static void steps_go_on_while_the_disk_stands_still(void **state) {
 }
 
 int main(int count, char **words) {
-  collect_notices();
+  lk_set_notice_handler(refuse_skipping, NULL);
   if (count > 1) {
     train_unbroken();
     sweep(ENOSPC, 7);

@@ -21,7 +21,8 @@ static struct tally {
 } tally;
 
 static int number_from(const char *variable, int fallback) {
-  return getenv(variable) ? (int)strtol(getenv(variable), NULL, 10) : fallback;
+  const char *text = getenv(variable);
+  return text ? (int)strtol(text, NULL, 10) : fallback;
 }
 
 static unsigned draw(unsigned limit) {

@@ -64,8 +64,8 @@ static const char *zipped(const char *path, int count, int method) {
   zip_t *zip = zip_open(test_path("arrays.npz"), ZIP_CREATE | ZIP_TRUNCATE, NULL);
   expect(zip, "cannot make an archive");
   for (int i = 0; i < count; i++) {
-    zip_int64_t index = zip_file_add(zip, lk_path_of("%d.npy", i).text,
-                                     zip_source_buffer(zip, file.data, file.bytes, 0), 0);
+    zip_source_t *source = zip_source_buffer(zip, file.data, file.bytes, 0);
+    zip_int64_t index = source ? zip_file_add(zip, lk_path_of("%d.npy", i).text, source, 0) : -1;
     expect(index >= 0 && zip_set_file_compression(zip, (zip_uint64_t)index, method, 0) == 0, "%s",
            zip_strerror(zip));
   }

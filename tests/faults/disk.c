@@ -105,6 +105,7 @@ static void note_sync(const char *path) {
   }
 }
 
+// NOLINTNEXTLINE(misc-no-recursion): a run is three folders deep.
 static void copy_node(const node *from, power_cut kind, const char *path, const char *copy) {
   if (from->is_folder) {
     insist(__real_mkdir(copy, 0700) == 0, copy);
