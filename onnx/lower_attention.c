@@ -107,6 +107,7 @@ static lk_status lower_attention(const lk_onnx_call *call) {
                "%" PRId64 " query heads cannot share %" PRId64 " heads", count, own);
     lk_value past = lk_onnx_input(call, PAST_KEYS + i - KEYS);
     if (past) heads[i] = lk_concat(g, 2, (lk_value[]){past, heads[i]}, 2);
+    LK_TRY(lk_graph_status(g));
     if (i < call->output_count) call->outputs[i] = heads[i];
     heads[i] = repeat_heads(g, heads[i], count);
   }

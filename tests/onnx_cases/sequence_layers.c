@@ -95,6 +95,7 @@ static const onnx_case refusals[] = {
     {"GRU f32[1,1,1] f32[1,3,1] f32[1,3,1] activations=(Tanh)", "needs 2 activations"},
     {"RNN f32[200000,1,1] f32[1,1,1] f32[1,1,1]", "unrolled"},
     {"Attention f32[1,3,1,1] f32[1,2,1,1] f32[1,2,1,1]", "cannot share", 23},
+    {"Attention f32[1,1,1,1] f32[1,1,1,1] f32[1,1,1,1] - f32[1]", "concat", 23},
     {"Attention f32[1,1,2] f32[1,1,2] f32[1,1,2]", "q_num_heads is missing", 23},
     {"Attention f32[1,1,1,1] f32[1,1,1,1] f32[1,1,1,1] f32[2,1]", "does not broadcast", 23},
     {"RotaryEmbedding f32[1,1,1,4] f32[1,1,1] f32[1,1,1]", "2 angles", 23},
