@@ -91,13 +91,14 @@ static lk_status gather_job(start *self) {
   const char *trace = self->settings.trace;
   LK_REQUIRE(!trace[0] || lk_ends_with(trace, ".json"), "--trace %s must end in .json", trace);
   LK_REQUIRE(job->eval_data || !self->settings.eval_every, "--eval-every needs --eval-data");
-  LK_REQUIRE(!job->graph->objection || self->settings.as_exported,
-             "this model was exported for inference, and would train wrongly: %s. Export it again "
-             "after model.train(), with "
-             "torch.onnx.export(..., dynamo=False, training=torch.onnx.TrainingMode.PRESERVE, "
-             "do_constant_folding=False, "
-             "dynamic_axes=...), or train it as it stands with --as-exported",
-             job->graph->objection);
+  LK_REQUIRE(
+      !job->graph->objection || self->settings.as_exported,
+      "this model was not exported for training, and would train wrongly: %s. Export it again "
+      "after model.train(), with "
+      "torch.onnx.export(..., dynamo=False, training=torch.onnx.TrainingMode.PRESERVE, "
+      "do_constant_folding=False, "
+      "dynamic_axes=...), or train it as it stands with --as-exported",
+      job->graph->objection);
   if (!self->stored_graph)
     LK_TRY(lk_adapt_model(&self->settings, &self->job.graph, &self->adapted_graph));
   return lk_settings_resolve(&self->settings);
