@@ -60,6 +60,8 @@ static void print_rows(const char *name, double parameters, double norm_layers) 
 enum { HOSTS = 4, STEPS = 5, NORM_LAYERS = 3 };
 static const double link_bits_per_second = 4e6;
 static const double hop_seconds = 0.1;
+/* Under load a link's queue is full, and each round's handshake waits in it. */
+static const double queue_seconds = 0.1;
 
 static double fastest_step(void) {
   static const char key[] = "\"step_ms\":";
@@ -95,18 +97,19 @@ static void lift_limits(void *unused) {
 
 static void bytes_and_their_time_match(void **state) {
   save_wide_job();
-  shape_links("add", test_text("tbf rate %.0f burst 4k latency 100ms", link_bits_per_second));
+  shape_links("add",
+              test_text("tbf rate %.0f burst 4k latency %gs", link_bits_per_second, queue_seconds));
   release_later(lift_limits, NULL);
   for (int hosts = 2; hosts <= HOSTS; hosts *= 2) {
     for (int size = 4; size >= 2; size /= 2) {
       const char *wire = size == 4 ? "fp32" : "bf16";
       cost want = cost_of((job){WIDE_PARAMETERS, 1, 0, size, 4},
-                          (cluster){hosts, 1, link_bits_per_second / 8});
+                          (cluster){hosts, 1, link_bits_per_second / 8, 0, queue_seconds});
       double before = bytes_sent_by(2);
       double seconds = seconds_per_step(hosts, test_text("--gradient-wire %s", wire));
       const char *what = test_text("%d hosts, %s gradients", hosts, wire);
       compare(what, (bytes_sent_by(2) - before) / STEPS / 1e6, want.bytes / 1e6, "MB");
-      compare(what, seconds, want.transfer, "s");
+      compare(what, seconds, want.transfer + want.bucket_latency, "s");
     }
   }
 }

@@ -9,6 +9,7 @@ static const double longest_gap = 1;
 
 static void *run(void *argument) {
   lk_ticker *self = argument;
+  pthread_setname_np(pthread_self(), "watchdog");
   for (double last = lk_seconds();;) {
     double whole = 0;
     double fraction = modf(lk_seconds() + self->interval, &whole);

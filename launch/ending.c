@@ -37,13 +37,27 @@ static bool has_launcher_of_its_own(pid_t parent) {
   return is_read && (strcmp(name, "prterun\n") == 0 || strcmp(name, "prted\n") == 0);
 }
 
+/* The launcher removes Open MPI's shared memory, unless it is ended first. A rank has mapped that
+ * of all the ranks on its host. */
+static void remove_segments(void) {
+  FILE *mappings = fopen("/proc/self/maps", "re");
+  if (!mappings) return;
+  for (char line[512]; fgets(line, sizeof line, mappings);) {
+    line[strcspn(line, "\n")] = '\0';
+    const char *path = strstr(line, " /dev/shm/sm_segment.");
+    if (path) unlink(path + 1);
+  }
+  fclose(mappings);
+}
+
 /* Across a cut link, Open MPI's launchers wait for each other until TCP gives up, a quarter of an
  * hour later. So a rank leaves a child behind, which ends the launcher if that does not end by
- * itself. System calls are made directly, since a stuck thread may hold the C library's locks. */
+ * itself. The child is cloned directly, since fork() runs the libraries' handlers. */
 static void see_launcher_off(void) {
   enum { MILLISECONDS_TO_END = 1500, MILLISECONDS_TO_OBEY = 300 };
   pid_t parent = getppid();
   if (!has_launcher_of_its_own(parent)) return;
+  remove_segments();
   int launcher = (int)syscall(SYS_pidfd_open, parent, 0);
   if (launcher < 0 || syscall(SYS_clone, SIGCHLD, 0, 0, 0, 0) != 0) return;
 

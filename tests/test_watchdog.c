@@ -4,6 +4,7 @@
 #include "tests/support/faults.h"
 #include "tests/support/models.h"
 
+#include <glob.h>
 #include <mpi.h>
 #include <signal.h>
 #include <sys/syscall.h>
@@ -37,9 +38,9 @@ int MPI_Init_thread(int *count, char ***words, int required, int *provided) {
 
 static atomic_bool next_sync_is_slow;
 
-int fsync(int descriptor) {
+int fsync(int fd) {
   if (atomic_exchange(&next_sync_is_slow, false)) usleep((useconds_t)(1e6 * slow_seconds));
-  return (int)syscall(SYS_fsync, descriptor);
+  return (int)syscall(SYS_fsync, fd);
 }
 
 static void compute_for(double seconds) {
@@ -84,7 +85,9 @@ static int be_a_rank(char **words) {
   lk_world *world = NULL;
   lk_set_fatal_handler(end_rank, NULL);
   lk_set_notice_handler(tell, NULL);
-  lk_status status = lk_world_create_within(TEST_TIMEOUT, &world);
+  bool tests_start = strcmp(habit, "stalls-in-mpi") == 0;
+  lk_status status =
+      lk_world_create_within(tests_start ? TEST_TIMEOUT : LK_DEFAULT_TIMEOUT, &world);
   if (status == LK_OK) status = train(world, words + 1);
   if (status != LK_OK) end_rank(lk_error_message(), !world || lk_world_reports_errors(world), NULL);
   lk_world_destroy(world);
@@ -132,8 +135,8 @@ static void a_rank_that_lives_but_stalls_is_named(void **state) {
 static void a_rank_that_never_reaches_mpi_is_named(void **state) {
   save_usual_job();
   expect_ok(lk_write_file(test_path("idle"), "", 0));
-  pid_t job = start_lockstep(2, TRAIN "--timeout 2 : -np 1 tail -f @idle");
-  expect_named(wait_for_failure(job), 2, "has been silent for 2 s at start-up");
+  pid_t job = start_lockstep(1, TRAIN "--timeout 2 : -np 1 tail -f @idle");
+  expect_named(wait_for_failure(job), 1, "has been silent for 2 s at start-up");
 }
 
 static void a_rank_that_stalls_in_mpi_init_is_named(void **state) {
@@ -169,6 +172,42 @@ static void a_job_that_is_suspended_as_a_whole_goes_on(void **state) {
   kill(ranks[0], SIGUSR1);
   outcome result = wait_for_lockstep(job);
   expect(result.status == 75, "it exited with %d: %s", result.status, result.errors);
+}
+
+static const char *first_line_of(const char *folder, const char *name) {
+  enum { LINE_BYTES = 128 };
+  char *line = test_memory(LINE_BYTES, 1);
+  FILE *file = fopen(test_text("%s/%s", folder, name), "re");
+  expect(file && fgets(line, LINE_BYTES, file), "cannot read %s/%s", folder, name);
+  fclose(file);
+  return line;
+}
+
+static double watchdog_seconds(pid_t process) {
+  glob_t threads = {0};
+  expect(glob(test_text("/proc/%d/task/*", process), 0, NULL, &threads) == 0, "it has ended");
+  double nanoseconds = 0;
+  for (size_t i = 0; i < threads.gl_pathc; i++)
+    if (strcmp(first_line_of(threads.gl_pathv[i], "comm"), "watchdog\n") == 0)
+      nanoseconds += strtod(first_line_of(threads.gl_pathv[i], "schedstat"), NULL);
+  globfree(&threads);
+  return nanoseconds / 1e9;
+}
+
+/* With nine ranks, rank 0 has as many children as any rank of any job. */
+static void watching_takes_little_of_a_core(void **state) {
+  enum { SECONDS = 10 };
+  if (!wants_long_form()) skip();
+  save_usual_job();
+  pid_t job = start_endless_job(9, "--timeout 60");
+  pid_t first = process_of_rank(0);
+  double before = watchdog_seconds(first);
+  sleep(SECONDS);
+  double share = (watchdog_seconds(first) - before) / SECONDS;
+  print_message("rank 0's watching takes %.2f%% of a core\n", 100 * share);
+  expect(share > 0 && share < 0.01, "that is too much");
+  kill(first, SIGTERM);
+  wait_for_failure(job);
 }
 
 static void expect_difference(const char *arguments, const char *field) {
@@ -265,6 +304,7 @@ int main(int count, char **words) {
       TEST(a_long_first_step_and_a_slow_disk_are_no_fault),
       TEST(mpi_for_one_thread_trains_with_a_notice),
       TEST(a_job_that_is_suspended_as_a_whole_goes_on),
+      TEST(watching_takes_little_of_a_core),
       TEST(ranks_that_differ_are_named_with_the_field),
       TEST(slow_work_gets_ten_timeouts_and_no_more),
       TEST(the_rank_that_holds_up_the_rest_is_blamed),

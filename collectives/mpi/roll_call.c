@@ -1,6 +1,6 @@
 /* Finding the rank that MPI_Init waits for. MPI cannot be asked yet, but the launcher can, through
- * PMIx. Half-way through each timeout a rank posts its name there, and at the end it looks for the
- * name of the next rank. A start-up that takes less than half a timeout calls nothing.
+ * PMIx. Each rank posts numbered answers there, and looks for those of the next rank. A start-up
+ * that takes less than a quarter of the timeout calls nothing.
  *
  * MPI has loaded PMIx already, and packages of it often lack the headers. So the calls are found by
  * name, and declared as version 1 of the PMIx standard's ABI fixes them. Without them start-up is
@@ -14,7 +14,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { PMIX_SUCCESS = 0, PMIX_NOT_FOUND = -46, PMIX_BOOL = 1, PMIX_STRING = 3, PMIX_UINT32 = 14 };
+enum { PMIX_SUCCESS = 0, PMIX_BOOL = 1, PMIX_STRING = 3, PMIX_UINT32 = 14 };
 static const uint32_t whole_job = UINT32_MAX - 1;
 
 typedef struct pmix_process {
@@ -55,16 +55,17 @@ static const char *const call_names[] = {
 
 static const double tick_seconds = 0.1;
 /* The ranks of a sound job do not start at the same instant. */
-static const double skew_seconds = 1;
+static const double skew_seconds = 1.5;
+/* One launcher serves all ranks, so they ask it seldom. */
+enum { ANSWERS_PER_TIMEOUT = 20 };
 
 typedef struct lk_roll_call {
   lk_world *world;
   lk_ticker ticker;
   pmix_calls pmix;
   pmix_process own;
-  int round;
-  bool has_answered;
-  double seconds; /* Into the round. */
+  int answers, answers_heard;
+  double seconds, since_answer, since_heard;
 } roll_call;
 
 static bool find_calls(pmix_calls *out) {
@@ -78,29 +79,30 @@ static bool find_calls(pmix_calls *out) {
   return true;
 }
 
-static lk_text key_of(const roll_call *self, uint32_t rank) {
+static lk_text key_of(const roll_call *self, uint32_t rank, int answer) {
   lk_text key = {0};
-  lk_text_add(&key, "", "lockstep.%s.%u.%d", self->own.job, rank, self->round);
+  lk_text_add(&key, "", "lockstep.%s.%u.%d", self->own.job, rank, answer);
   return key;
 }
 
-static void answer(const roll_call *self) {
+static void post_answer(roll_call *self) {
   const bool is_here = true;
   void *info = self->pmix.info_create(1);
   if (!info) return;
-  if (self->pmix.info_load(info, key_of(self, self->own.rank).text, &is_here, PMIX_BOOL) ==
-      PMIX_SUCCESS)
-    self->pmix.publish(info, 1);
+  lk_text key = key_of(self, self->own.rank, self->answers);
+  if (self->pmix.info_load(info, key.text, &is_here, PMIX_BOOL) == PMIX_SUCCESS &&
+      self->pmix.publish(info, 1) == PMIX_SUCCESS)
+    self->answers++;
   self->pmix.info_free(info, 1);
 }
 
-static bool is_absent(const roll_call *self, uint32_t rank) {
+static bool is_posted(const roll_call *self, uint32_t rank, int answer) {
   pmix_lookup *wanted = self->pmix.lookup_create(1);
   if (!wanted) return false;
-  snprintf(wanted->key, sizeof wanted->key, "%.511s", key_of(self, rank).text);
+  snprintf(wanted->key, sizeof wanted->key, "%.511s", key_of(self, rank, answer).text);
   int code = self->pmix.lookup(wanted, 1, NULL, 0);
   self->pmix.lookup_free(wanted, 1);
-  return code == PMIX_NOT_FOUND;
+  return code == PMIX_SUCCESS;
 }
 
 /* What the launcher knows of a rank, as text. Empty if it does not know. */
@@ -116,11 +118,18 @@ static lk_text ask(const roll_call *self, uint32_t rank, const char *key) {
   return text;
 }
 
-static void call_next_rank(const roll_call *self) {
+static bool is_overdue(const roll_call *self) {
+  return self->since_heard > self->world->timeout + (self->answers_heard ? 0 : skew_seconds);
+}
+
+static void call_next_rank(roll_call *self) {
   uint32_t size = (uint32_t)strtoul(ask(self, whole_job, "pmix.job.size").text, NULL, 10);
-  uint32_t next = size ? (self->own.rank + 1) % size : 0;
-  /* A launcher that keeps no names would make every rank look absent. */
-  if (!size || is_absent(self, self->own.rank) || !is_absent(self, next)) return;
+  if (size == 0) return;
+  uint32_t next = (self->own.rank + 1) % size;
+  for (; is_posted(self, next, self->answers_heard); self->answers_heard++)
+    self->since_heard = 0;
+  /* A launcher that keeps no answers would make every rank look absent. */
+  if (!is_overdue(self) || !is_posted(self, self->own.rank, 0)) return;
   lk_text host = ask(self, next, "pmix.hname");
   lk_text verdict = {0};
   lk_text_add(&verdict, "",
@@ -133,18 +142,19 @@ static void call_next_rank(const roll_call *self) {
 /* While the ranks answer, start-up counts as slow work. */
 static void tick(void *context, double seconds) {
   roll_call *self = context;
-  double length = self->world->timeout + skew_seconds;
+  double timeout = self->world->timeout;
   self->seconds += seconds;
-  if (self->round >= LK_SLOW_WORK_TIMEOUTS - 1 || self->seconds < length / 2) return;
-  if (!self->pmix.initialized()) return;
-  if (!self->has_answered) answer(self);
-  self->has_answered = true;
-  if (self->seconds < length) return;
+  self->since_answer += seconds;
+  self->since_heard += seconds;
+  bool is_slow = self->seconds > timeout / 4;
+  bool is_hopeless = self->seconds > (LK_SLOW_WORK_TIMEOUTS - 1) * timeout + skew_seconds;
+  if (!is_slow || is_hopeless || lk_watchdog_has_ruled(self->world) || !self->pmix.initialized())
+    return;
+  if (self->since_answer < timeout / ANSWERS_PER_TIMEOUT) return;
+  self->since_answer = 0;
+  post_answer(self);
   call_next_rank(self);
   lk_watchdog_feed(self->world);
-  self->round++;
-  self->has_answered = false;
-  self->seconds = 0;
 }
 
 lk_status lk_roll_call_begin(lk_world *world) {

@@ -22,25 +22,26 @@ lk_status lk_mpi_check(int code, const char *call) {
   return lk_fail(LK_FAILED, "%s failed: %s", call, text);
 }
 
-lk_status lk_mpi_enter(lk_world *world) {
-  pthread_mutex_lock(&world->mpi->lock);
-  lk_status status = lk_world_check(world);
-  if (status != LK_OK) pthread_mutex_unlock(&world->mpi->lock);
-  return status;
-}
-
-lk_status lk_mpi_leave(lk_world *world, int code, const char *call) {
-  if (code != MPI_SUCCESS) world->broken = true;
-  pthread_mutex_unlock(&world->mpi->lock);
-  return lk_mpi_check(code, call);
-}
-
-/* Taking the lock waits for a call that is under way. */
+/* Taking the lock waits for the calls that are under way. */
 void lk_world_give_up(lk_world *world) {
   world->broken = true;
   if (!world->mpi) return;
-  pthread_mutex_lock(&world->mpi->lock);
-  pthread_mutex_unlock(&world->mpi->lock);
+  pthread_rwlock_wrlock(&world->mpi->lock);
+  pthread_rwlock_unlock(&world->mpi->lock);
+}
+
+lk_status lk_mpi_enter(lk_world *world) {
+  pthread_rwlock_rdlock(&world->mpi->lock);
+  if (!world->broken) return LK_OK;
+  pthread_rwlock_unlock(&world->mpi->lock);
+  lk_world_give_up(world);
+  return lk_world_check(world);
+}
+
+lk_status lk_mpi_leave(lk_world *world, int code, const char *call) {
+  pthread_rwlock_unlock(&world->mpi->lock);
+  if (code != MPI_SUCCESS) lk_world_give_up(world);
+  return lk_mpi_check(code, call);
 }
 
 typedef struct pending {

@@ -11,7 +11,7 @@ struct lk_mpi {
   MPI_Comm all, group, leaders;
   MPI_Comm background, gradients, heartbeats; /* All ranks again, for a thread each. */
   bool started_here;
-  pthread_mutex_t lock;
+  pthread_rwlock_t lock;
   struct lk_roll_call *roll_call;
   struct lk_heart *heart;
 };
@@ -20,7 +20,7 @@ lk_status lk_mpi_check(int code, const char *call);
 #define LK_MPI(call) LK_TRY(lk_mpi_check(call, #call))
 
 /* A wait that fails leaves its requests behind, and their buffers are soon freed. Any later call
- * of MPI, on any thread, could still write there. So calls that do not block take a lock, and are
+ * of MPI, on any thread, could still write there. So calls that do not block share a lock, and are
  * refused once the world is broken. One that fails breaks it. */
 lk_status lk_mpi_enter(lk_world *world);
 lk_status lk_mpi_leave(lk_world *world, int code, const char *call);

@@ -60,7 +60,7 @@ static lk_status start_mpi(lk_world *world, bool is_running) {
   world->mpi = lk_calloc(1, sizeof *world->mpi);
   LK_ALLOCATED(world->mpi);
   *world->mpi = (struct lk_mpi){
-      .group = MPI_COMM_NULL, .leaders = MPI_COMM_NULL, .lock = PTHREAD_MUTEX_INITIALIZER};
+      .group = MPI_COMM_NULL, .leaders = MPI_COMM_NULL, .lock = PTHREAD_RWLOCK_INITIALIZER};
   if (!is_running) {
     skip_networks_on_one_host();
     let_the_dead_be_named();

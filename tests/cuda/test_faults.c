@@ -117,6 +117,11 @@ static void too_little_memory_is_reported_with_the_size(void **state) {
   expect_refusal(WITHOUT_MPIRUN, "", "GPU 0 needs 257 MiB");
 }
 
+static void a_narrow_wire_is_refused(void **state) {
+  save_images();
+  expect_refusal(WITHOUT_MPIRUN, "--gradient-wire bf16", "GPUs exchange gradients in fp32 only");
+}
+
 static void a_stalled_collective_ends_the_job(void **state) {
   save_images();
   set_variable("SIMULATOR_PLANT", "stalled-collective");
@@ -155,6 +160,7 @@ int main(void) {
       TEST(processes_of_several_replicas_match),
       TEST(too_few_gpus_are_reported),
       TEST(too_little_memory_is_reported_with_the_size),
+      TEST(a_narrow_wire_is_refused),
       TEST(a_stalled_collective_ends_the_job),
       TEST(an_abort_that_hangs_ends_the_job),
       TEST(a_rank_stuck_in_the_driver_is_named),
