@@ -159,16 +159,17 @@ static void expect_colour(const char *name, double red, double green, double blu
          "%s is %g, %g, %g", name, colour[0], colour[1], colour[2]);
 }
 
-/* The simple writer marks 16 bits as linear light, which a photo's file does not. */
+/* Interlaced, with 16 bits and a gamma tag, which must not change the numbers. */
 static void write_deep_png(const char *name) {
   FILE *file = fopen(test_path(name), "wb");
   expect(file, "cannot write %s", name);
   png_structp png = png_create_write_struct(PNG_LIBPNG_VER_STRING, NULL, NULL, NULL);
   png_infop info = png_create_info_struct(png);
   png_init_io(png, file);
-  png_set_IHDR(png, info, 1, 1, 16, PNG_COLOR_TYPE_RGB, 0, 0, 0);
+  png_set_IHDR(png, info, 1, 1, 16, PNG_COLOR_TYPE_RGB, PNG_INTERLACE_ADAM7, 0, 0);
+  png_set_gAMA(png, info, 1);
   png_write_info(png, info);
-  png_write_row(png, (uint8_t[]){200, 200, 100, 100, 50, 50});
+  png_write_image(png, (png_bytep[]){(uint8_t[]){200, 200, 100, 100, 50, 50}});
   png_write_end(png, info);
   png_destroy_write_struct(&png, &info);
   fclose(file);
