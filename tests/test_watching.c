@@ -57,6 +57,11 @@ static void every_rank_is_traced_and_reported(void **state) {
   expect_contains(page, "&#60;script&#62;alert(&#39;&#38;&#39;)");
   expect_contains(page, "<td>gemm<td");
   expect_contains(page, "After steps 20.");
+
+  /* As a run has it that was killed at its start. */
+  expect_ok(lk_write_file(test_path("run/metrics.jsonl"), "", 0));
+  lockstep_output(WITHOUT_MPIRUN, "report @run");
+  expect_contains(text_of("run/report.html"), "0 steps");
 }
 
 /* Checks the steps and the losses of one file, and returns the step at which it ends. */

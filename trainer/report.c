@@ -9,6 +9,7 @@
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 
 static const char style[] =
     "<style>:root{color-scheme:light dark}"
@@ -83,7 +84,10 @@ static lk_status read_metrics(report *self) {
   const json_t *settings = json_object_get(self->description, "settings");
   self->sampler.samples = LK_MAX(json_integer_value(json_object_get(data, "samples")), 1);
   self->sampler.batch = LK_MAX(json_integer_value(json_object_get(settings, "batch")), 1);
-  LK_TRY(lk_map_file(lk_path_of("%s/" LK_RUN_METRICS, self->folder).text, &self->metrics));
+  lk_path path = lk_path_of("%s/" LK_RUN_METRICS, self->folder);
+  struct stat facts;
+  bool has_no_step_yet = stat(path.text, &facts) == 0 && facts.st_size == 0;
+  if (!has_no_step_yet) LK_TRY(lk_map_file(path.text, &self->metrics));
   read_rows(self, note_last_step);
   lk_series *others[] = {&self->eval_loss, &self->accuracy, &self->rate, &self->throughput};
   for (size_t i = 0; i < LK_COUNT(others); i++)
