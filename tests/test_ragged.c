@@ -104,6 +104,55 @@ static void ranks_split_by_whole_sequences(void **state) {
   expect_same_on_any_split(sequence_tagger(), ragged_tokens(16, 9, true));
 }
 
+/* Unshuffled, the second replica has no rows in step 1, and no replica has any in step 2. */
+static samples mostly_empty(bool labels_each_token) {
+  samples set = samples_of("i64[9]~0:20", labels_each_token ? "i64[9]~0:2" : "i64[12]~0:2");
+  set.offsets = parse_tensor("i32[13]=0,1,3,3,3,3,3,3,3,3,4,8,9");
+  return set;
+}
+
+static void a_replica_or_a_whole_batch_may_have_no_rows(void **state) {
+  const char *options = "--batch 4 --steps 6 --no-shuffle --optimizer sgd --lr 0.1";
+  for (int tags = 0; tags < 2; tags++) {
+    lk_graph *g = tags ? sequence_tagger() : sequence_classifier(LK_LONGEST);
+    lk_trainer *alone = start_training(g, mostly_empty(tags), options, NULL);
+    lk_trainer *together =
+        start_training(g, mostly_empty(tags), test_text("%s --replicas 2", options), NULL);
+    history want = finish_training(alone);
+    expect_same_losses(finish_training(together), want, 1e-4);
+    expect_same_weights(together, alone, tolerance_of(LK_F32));
+  }
+}
+
+static void bf16_follows_fp32(void **state) {
+  if (!runs_in(LK_BF16)) skip();
+  for (int tags = 0; tags < 2; tags++) {
+    lk_graph *g = tags ? sequence_tagger() : sequence_classifier(LK_LONGEST);
+    samples set = ragged_tokens(16, 9, tags);
+    history full = finish_training(start_training(g, set, RECIPE, NULL));
+    history low = finish_training(start_training(g, set, RECIPE "--precision bf16", NULL));
+    expect(low.losses[0] != full.losses[0], "bf16 was not used");
+    expect_same_losses(low, full, tolerance_of(LK_BF16));
+  }
+}
+
+/* A replica with no rows fills its spare ones with the data's first, which is not in the batch. */
+static void spare_rows_move_no_quantized_range(void **state) {
+  const char *options = "--batch 4 --steps 3 --no-shuffle --optimizer sgd --lr 0 --quantize int8";
+  for (int tags = 0; tags < 2; tags++) {
+    lk_graph *g = new_graph();
+    lk_ragged x = lk_ragged_input(g, "x", LK_F32, LK_SHAPE(LK_UNKNOWN, 2));
+    x.rows = dense(g, "token", x.rows, 3);
+    lk_output(g, "logits", tags ? x.rows : lk_sequence_pool(g, x, LK_POOL_SUM));
+    samples set = mostly_empty(tags);
+    set.x = parse_tensor("f32[9,2]~-1:1");
+    lk_set(&set.x, 0, 50);
+    lk_trainer *alone = trained(g, set, options);
+    expect_same_weights(trained(g, set, test_text("%s --replicas 4", options)), alone,
+                        tolerance_of(LK_F32));
+  }
+}
+
 static lk_value embedded(lk_graph *g, lk_value tokens) {
   return lk_gather(g, parameter_of(g, "table", "f32[21,3]"), tokens, 0);
 }
@@ -235,6 +284,37 @@ static void a_ragged_run_resumes_and_predicts(void **state) {
   expect_same_tensor("offsets", &lk_find_array(written, "logits.offsets")->tensor, &set.offsets, 0);
 }
 
+static void two_ragged_inputs_go_through_every_verb(void **state) {
+  if (tests_on_gpu()) skip();
+  lk_graph *g = new_graph();
+  lk_value table = parameter_of(g, "table", "f32[21,3]");
+  lk_value towers[2];
+  for (int i = 0; i < 2; i++) {
+    lk_ragged x = lk_ragged_input(g, i ? "other" : "x", LK_I64, LK_SHAPE(LK_UNKNOWN));
+    x.rows = lk_dropout(g, lk_gather(g, table, x.rows, 0), 0.2);
+    x.rows = dense(g, i ? "right" : "left", x.rows, 3);
+    towers[i] = lk_sequence_pool(g, x, i ? LK_POOL_MAX : LK_POOL_MEAN);
+  }
+  lk_output(g, "logits", dense(g, "head", lk_concat(g, 2, towers, 1), 3));
+  save_job(g, mostly_empty(false));
+  samples other = ragged_tokens(12, 20, false);
+  write_npy(test_path("data/other.npy"), &other.x);
+  write_npy(test_path("data/other.offsets.npy"), &other.offsets);
+
+  lockstep_output(WITHOUT_MPIRUN, "inspect @model.onnx --data @data --dot @graph.dot");
+  lockstep_output(WITHOUT_MPIRUN, "train @model.onnx --data @data --out @run" RECIPE);
+  lockstep_output(WITHOUT_MPIRUN,
+                  "train @model.onnx --data @data --out @split --replicas 3" RECIPE);
+  expect_same_losses(history_of("split"), history_of("run"), 1e-4);
+  const char *alone = lockstep_output(WITHOUT_MPIRUN, "eval @run --data @data --json");
+  const char *split = lockstep_output(WITHOUT_MPIRUN, "eval @run --data @data --json --replicas 3");
+  expect_near(number_in(split, "loss"), number_in(alone, "loss"), 1e-5);
+  lockstep_output(WITHOUT_MPIRUN, "export @run -o @trained.onnx");
+  lk_tensor want = logits_of(WITHOUT_MPIRUN, "@run");
+  lk_tensor got = logits_of(WITHOUT_MPIRUN, "@trained.onnx --replicas 3");
+  expect_same_tensor("logits", &got, &want, tolerance_of(LK_F32));
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {
       TEST(padding_never_truncates),
@@ -242,6 +322,9 @@ int main(void) {
       TEST(offsets_must_cover_the_rows),
       TEST(levels_nest),
       TEST(ranks_split_by_whole_sequences),
+      TEST(a_replica_or_a_whole_batch_may_have_no_rows),
+      TEST(bf16_follows_fp32),
+      TEST(spare_rows_move_no_quantized_range),
       TEST(spare_rows_count_for_nothing),
       TEST(a_thousand_batches_need_few_plans),
       TEST(the_plans_for_exact_lengths_are_bounded),
@@ -250,6 +333,7 @@ int main(void) {
       TEST(what_would_see_the_spare_rows_is_refused),
       TEST(a_computed_length_out_of_range_is_an_error),
       TEST(a_ragged_run_resumes_and_predicts),
+      TEST(two_ragged_inputs_go_through_every_verb),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -154,6 +154,7 @@ lk_status lk_build_step(const lk_task *task, const lk_step_size *size, lk_arena 
   LK_TRY(mark_dropouts(task, *out, *size));
   LK_TRY(lk_sum_globally(out, task->model, task->global_sums));
   LK_TRY(lk_place_masks(out));
+  if (task->set_count) LK_TRY(lk_measure_real_rows(*out));
   if (task->mode != LK_PREDICTING) add_terms(task, *out);
   LK_TRY(lk_raise(out));
   lk_graph *g = *out;

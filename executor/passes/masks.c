@@ -6,16 +6,11 @@
 #include "executor/passes/samples.h"
 #include "runtime/file.h"
 
-#include <string.h>
-
 /* Ragged rows are numbered through the global batch, apart from its samples. */
 static lk_value key_for(lk_graph *g, const lk_node *node, lk_samples where) {
   if (!where.sequences) return node->inputs[1];
   lk_path name = lk_path_of(LK_RANDOM_INPUT ".%s", where.sequences);
-  for (int i = 0; i < g->node_count; i++)
-    if (g->nodes[i]->op == &lk_op_input && strcmp(g->nodes[i]->name, name.text) == 0)
-      return g->nodes[i]->outputs[0];
-  return lk_input(g, name.text, LK_I64, LK_SHAPE(2));
+  return lk_integer_input(g, name.text, 2);
 }
 
 /* A mask is indexed by sample first, so other layouts are turned that way round and back. */

@@ -30,6 +30,9 @@ void lk_mark_growing_dropouts(lk_graph *graph, const lk_graph *doubled);
 /* Tells each dropout where its samples are. */
 lk_status lk_place_masks(lk_graph **graph);
 
+/* Keeps the spare rows of ragged activations out of their quantized ranges. */
+lk_status lk_measure_real_rows(lk_graph *graph);
+
 /* Matches the forward graph against the ops that have better kernels than their parts. */
 lk_status lk_raise(lk_graph **graph);
 

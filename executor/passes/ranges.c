@@ -3,7 +3,10 @@
 #include "executor/passes/passes.h"
 
 #include "executor/passes/rewrite.h"
+#include "executor/passes/samples.h"
 #include "ops/quantize.h"
+#include "ops/sequences.h"
+#include "runtime/file.h"
 
 typedef struct ranging {
   lk_rewrite rewrite;
@@ -101,4 +104,21 @@ lk_status lk_update_ranges(lk_graph **graph, bool ends_step) {
   if (!measures) return LK_OK;
   LK_TRY(lk_rewrite_begin(&pass.rewrite, from, arena));
   return rewrite_ranges(&pass, ends_step, graph);
+}
+
+lk_status lk_measure_real_rows(lk_graph *graph) {
+  const lk_samples *known = lk_locate_samples(graph);
+  LK_ALLOCATED(known);
+  for (int i = 0; i < graph->result_count; i++) {
+    lk_result *result = &graph->results[i];
+    lk_samples where = known[result->value];
+    if (result->role != LK_MEASURED || where.holds != LK_RAGGED_ROWS || !where.sequences) continue;
+    if (lk_dim(graph, result->value, where.axis) != where.count) continue;
+    lk_value offsets = lk_integer_input(
+        graph, lk_path_of("%s" LK_OFFSETS_ENDING, where.sequences).text, graph->share.rows + 1);
+    lk_value sizes = lk_abs(graph, lk_move_axis(graph, result->value, where.axis, 0));
+    result->value =
+        lk_emit(graph, &lk_op_pool_rows, &(lk_attrs){.largest = true}, LK_INPUTS(sizes, offsets));
+  }
+  return lk_graph_status(graph);
 }

@@ -1,5 +1,7 @@
 #include "executor/passes/rewrite.h"
 
+#include <string.h>
+
 static bool matters(const lk_rewrite *rewrite, const lk_node *node) {
   for (int i = 0; i < node->output_count; i++)
     if (rewrite->readers[node->outputs[i]]) return true;
@@ -117,4 +119,11 @@ lk_value lk_emit_like(lk_graph *g, const lk_node *node, const lk_value *inputs) 
   lk_value out = lk_emit(g, node->op, &node->attrs, node->input_count, inputs);
   g->scope = scope;
   return out;
+}
+
+lk_value lk_integer_input(lk_graph *g, const char *name, int64_t length) {
+  for (int i = 0; i < g->node_count; i++)
+    if (g->nodes[i]->op == &lk_op_input && strcmp(g->nodes[i]->name, name) == 0)
+      return g->nodes[i]->outputs[0];
+  return lk_input(g, name, LK_I64, LK_SHAPE(length));
 }

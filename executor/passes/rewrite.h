@@ -47,4 +47,7 @@ const lk_node *lk_private_producer(const lk_graph *g, lk_value value, const lk_o
 /* lk_emit() with the op, attributes and name of `node`. */
 lk_value lk_emit_like(lk_graph *g, const lk_node *node, const lk_value *inputs);
 
+/* The int64 vector that is fed as `name`. It is added if the graph does not read it yet. */
+lk_value lk_integer_input(lk_graph *g, const char *name, int64_t length);
+
 #endif
