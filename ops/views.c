@@ -218,7 +218,8 @@ const lk_op_def lk_op_slice = {
 
 lk_value lk_slice(lk_graph *g, lk_value x, int axis, int64_t start, int64_t end, int64_t step) {
   int rank = lk_rank_of(g, x);
-  bool takes_all = start == 0 && step == 1 && end >= lk_dim(g, x, axis);
+  /* x[:4] stays a slice even of fewer rows, since it would cut a larger batch. */
+  bool takes_all = start == 0 && step == 1 && (end == lk_dim(g, x, axis) || end >= INT32_MAX);
   if (g->concrete && takes_all && axis >= -rank && axis < rank) return x;
   lk_attrs attrs = {.axis = axis, .start = start, .end = end, .step = step};
   return lk_emit(g, &lk_op_slice, &attrs, LK_INPUTS(x));

@@ -75,8 +75,15 @@ static lk_status fold(lk_graph *g, const lk_node *node, const lk_type *types, lk
     LK_ALLOCATED(out[i].data);
   }
   LK_TRY(lk_run_reference(node, in, out));
-  for (int i = 0; i < node->output_count; i++)
+  lk_node *record = lk_arena_copy(g->arena, node, sizeof *node);
+  LK_ALLOCATED(record);
+  record->inputs =
+      lk_arena_copy(g->arena, node->inputs, (size_t)node->input_count * sizeof(lk_value));
+  LK_ALLOCATED(record->inputs);
+  for (int i = 0; i < node->output_count; i++) {
     outputs[i] = lk_graph_add_constant(g, &out[i].type, out[i].data);
+    if (outputs[i]) g->values[outputs[i]]->folded_from = record;
+  }
   return LK_OK;
 }
 

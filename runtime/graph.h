@@ -9,6 +9,7 @@
 typedef struct lk_value_info {
   lk_type type;
   const lk_node *producer;
+  const lk_node *folded_from; /* For a constant: the node that it was computed in place of. */
   lk_value known; /* In a graph that runs as written: a constant with its elements, or none yet. */
   int readers;    /* While a pass builds the graph: how many inputs and results will read it. */
   /* Set by the layout pass: the value that owns the memory, and this one's place in it. */

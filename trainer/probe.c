@@ -133,8 +133,8 @@ static lk_status settle_mixing(lk_task *task, int replicas, lk_graph **probes, l
   LK_TRY(lk_gather_where_mixed(&task->model, probes, &rules, arena, &gatherer));
   if (gatherer) LK_TRY(build_probes(task, probes[0]->arena, probes));
   if (gatherer && task->mode == LK_TRAINING)
-    lk_notice("node '%s' mixes the samples of a batch, so from there on every replica computes on "
-              "the whole batch; --per-replica would keep each to its own",
+    lk_notice("node '%s' mixes the samples of a batch or uses their count, so from there on every "
+              "replica computes on the whole batch; --per-replica would keep each to its own",
               gatherer->name ? gatherer->name : gatherer->op->name);
   return lk_find_global_sums(task->model, probes[0], &rules, arena, &task->global_sums);
 }

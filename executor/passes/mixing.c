@@ -2,8 +2,6 @@
 
 #include "executor/passes/rewrite.h"
 
-#include <math.h>
-
 /* What a value's readers need of it. */
 typedef enum use {
   UNUSED,
@@ -91,49 +89,80 @@ static lk_status check_ragged_rows(const survey *self, const lk_node *node, bool
   return LK_OK;
 }
 
-/* ---- Arithmetic on the row count, as in x / len(x) ---- */
+/* ---- Arithmetic on the row count, as in x / x.shape[0] ---- */
+
+static lk_status mark_as_counting(const survey *self, const lk_node *node,
+                                  const lk_mixing_rules *rules, lk_node_mixing *nodes) {
+  if (use_of_node(self, node) == UNUSED) return LK_OK;
+  if (rules->has_parts)
+    return refuse(node, "it computes with the size of the batch, " LK_DEPENDS_ON_SPLIT);
+  nodes[node->origin].is_whole = true;
+  return LK_OK;
+}
+
+static bool grows(const lk_graph *probe, const lk_graph *other, lk_value of_model) {
+  return lk_size_of(probe, probe->forms[of_model]) != lk_size_of(other, other->forms[of_model]);
+}
+
+/* As in weight.expand(n, -1).sum(): there are no samples, but a copy for each. */
+static bool sums_copies(const survey *self, const lk_graph *model, const lk_graph *other,
+                        const lk_node *node) {
+  if (node->op != &lk_op_sum || node->attrs.mean) return false;
+  const lk_node *origin = model->nodes[node->origin];
+  return self->samples[node->outputs[0]].holds == LK_NO_SAMPLES && origin->input_count > 0 &&
+         grows(self->g, other, origin->inputs[0]) && !grows(self->g, other, origin->outputs[0]) &&
+         !self->varies[node->inputs[0]];
+}
+
+/* Where the model's own nodes bring the count in. */
+static lk_status mark_readers_of_count(const survey *self, const lk_graph *model,
+                                       const lk_graph *other, const lk_mixing_rules *rules,
+                                       lk_node_mixing *nodes) {
+  const bool *follows = lk_follow_batch_size(model, self->g, other);
+  LK_ALLOCATED(follows);
+  for (int i = 0; i < self->g->node_count; i++) {
+    const lk_node *node = self->g->nodes[i];
+    bool counts = sums_copies(self, model, other, node);
+    for (int k = 0; k < node->input_count; k++)
+      counts |= follows[node->inputs[k]];
+    if (counts) LK_TRY(mark_as_counting(self, node, rules, nodes));
+  }
+  return LK_OK;
+}
 
 typedef struct number_walk {
   const lk_graph *graph;
   int place, input;
 } number_walk;
 
-/* The next sum's scale, or the least and largest of the next constant that a pointwise node reads.
- */
-static const lk_node *next_numbers(number_walk *walk, double *bounds) {
+/* The next sum's scale, or the next constant that a pointwise node reads. */
+static const lk_node *next_numbers(number_walk *walk, lk_summary *out) {
   for (; walk->place < walk->graph->node_count; walk->place++, walk->input = 0) {
     const lk_node *node = walk->graph->nodes[walk->place];
     if (node->op == &lk_op_sum && !node->attrs.mean && walk->input++ == 0) {
-      bounds[0] = bounds[1] = node->attrs.scale;
+      *out = (lk_summary){node->attrs.scale, node->attrs.scale, node->attrs.scale};
       return node;
     }
     while (node->op->traits & LK_POINTWISE && walk->input < node->input_count) {
       lk_tensor constant = lk_constant_of(walk->graph, node->inputs[walk->input++]);
       if (!constant.data) continue;
-      bounds[0] = INFINITY;
-      bounds[1] = -INFINITY;
-      for (size_t i = 0; i < lk_size(&constant); i++) {
-        bounds[0] = fmin(bounds[0], lk_get(&constant, i));
-        bounds[1] = fmax(bounds[1], lk_get(&constant, i));
-      }
+      *out = lk_summarize(&constant);
       return node;
     }
   }
   return NULL;
 }
 
+/* Where a node's expansion brings it in, which shows only in the numbers. */
 static lk_status mark_row_arithmetic(const survey *first, const lk_graph *second,
                                      const lk_mixing_rules *rules, lk_node_mixing *nodes) {
   number_walk walks[] = {{.graph = first->g}, {.graph = second}};
   for (;;) {
-    double bounds[LK_PROBES][2];
-    const lk_node *node = next_numbers(&walks[0], bounds[0]);
-    if (!node || !next_numbers(&walks[1], bounds[1])) return LK_OK;
-    if (bounds[0][0] == bounds[1][0] && bounds[0][1] == bounds[1][1]) continue;
-    if (use_of_node(first, node) == UNUSED) continue;
-    if (rules->has_parts)
-      return refuse(node, "it computes with the size of the batch, " LK_DEPENDS_ON_SPLIT);
-    nodes[node->origin].is_whole = true;
+    lk_summary numbers[LK_PROBES];
+    const lk_node *node = next_numbers(&walks[0], &numbers[0]);
+    if (!node || !next_numbers(&walks[1], &numbers[1])) return LK_OK;
+    if (lk_summaries_differ(numbers[0], numbers[1]))
+      LK_TRY(mark_as_counting(first, node, rules, nodes));
   }
 }
 
@@ -169,6 +198,8 @@ lk_status lk_gather_where_mixed(const lk_graph **model, lk_graph *const *probes,
   for (int i = 0; i < LK_PROBES; i++) {
     LK_TRY(take_survey(probes[i], rules, &surveys[i]));
     LK_TRY(mark_mixing(&surveys[i], rules, nodes));
+    if (rules->is_split)
+      LK_TRY(mark_readers_of_count(&surveys[i], *model, probes[1 - i], rules, nodes));
   }
   if (rules->is_split) LK_TRY(mark_row_arithmetic(&surveys[0], probes[1], rules, nodes));
   *gatherer = NULL;

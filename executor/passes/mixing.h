@@ -50,6 +50,21 @@ typedef struct lk_node_mixing {
 lk_status lk_gather_for_nodes(const lk_graph **model, const lk_graph *probe,
                               const lk_node_mixing *nodes, bool is_loss, lk_arena *arena);
 
+/* ---- For mixing.c, from batch_size.c ---- */
+
+/* What stays the same in a constant that merely repeats for each sample. */
+typedef struct lk_summary {
+  double least, most, mean;
+} lk_summary;
+
+lk_summary lk_summarize(const lk_tensor *numbers);
+bool lk_summaries_differ(lk_summary a, lk_summary b);
+
+/* For each value of `probe`, whether it is a constant whose elements follow from the batch's size
+ * or a place in it. It is in the probe's arena, or NULL without memory. */
+const bool *lk_follow_batch_size(const lk_graph *model, const lk_graph *probe,
+                                 const lk_graph *other);
+
 #define LK_DEPENDS_ON_SPLIT                                                                        \
   "so the result would depend on how the batch is split. Use one replica and no --accumulate, or " \
   "accept that with --per-replica"
