@@ -9,9 +9,16 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#define LAYOUT "--batch 8 --threads 1 --timeout 60"
+#define LAYOUT "--batch 8 --threads 1"
 
 enum { RANKS = 2, EXIT_STOPPED = 75 };
+
+static pid_t start_job(const char *options) {
+  expect_ok(lk_remove_tree(test_path("run")));
+  return start_stepping(
+      RANKS, test_text("train @model.onnx --data @data --out @run --quiet --steps 1000000000 %s",
+                       options));
+}
 
 static void expect_stop(pid_t job) {
   outcome result = wait_for_lockstep(job);
@@ -35,7 +42,7 @@ static void any_of_the_signals_to_any_rank_stops_all(void **state) {
   static const int signals[] = {SIGTERM, SIGINT, SIGUSR1};
   save_job(residual_net(lk_relu), labelled_images(27));
   for (size_t i = 0; i < LK_COUNT(signals); i++) {
-    pid_t job = start_endless_job(RANKS, LAYOUT " --checkpoint-every 3");
+    pid_t job = start_job(LAYOUT " --checkpoint-every 3");
     kill(process_of_rank((int)(i + 1) % RANKS), signals[i]);
     expect_stop(job);
   }
@@ -44,7 +51,7 @@ static void any_of_the_signals_to_any_rank_stops_all(void **state) {
 
 static void mpirun_passes_sigusr1_on(void **state) {
   save_job(residual_net(lk_relu), labelled_images(27));
-  pid_t job = start_endless_job(RANKS, LAYOUT);
+  pid_t job = start_job(LAYOUT);
   kill(job, SIGUSR1);
   expect_stop(job);
 }
@@ -52,7 +59,7 @@ static void mpirun_passes_sigusr1_on(void **state) {
 /* How long mpirun lets the ranks live depends on its version, so the last save may be cut short. */
 static void sigterm_to_mpirun_leaves_a_run_that_goes_on(void **state) {
   save_job(residual_net(lk_relu), labelled_images(27));
-  pid_t job = start_endless_job(RANKS, LAYOUT);
+  pid_t job = start_job(LAYOUT);
   kill(job, SIGTERM);
   expect(waitpid(job, NULL, 0) == job, "cannot wait for the job");
   int last = count_of(text_of("run/metrics.jsonl"), "\n") + 10;
@@ -66,8 +73,7 @@ static void a_signal_does_not_wait_for_an_evaluation(void **state) {
   save_job(sample_counter(1), one_hot_samples(1));
   lk_type many = {LK_U8, LK_SHAPE(20000000, 1)};
   write_npy(test_path("long/x.npy"), &(lk_tensor){many, test_memory(lk_type_bytes(&many), 1)});
-  pid_t job = start_endless_job(
-      RANKS, "--loss model --batch 1 --timeout 60 --eval-data @long --eval-every 1");
+  pid_t job = start_job("--loss model --batch 1 --eval-data @long --eval-every 1");
   kill(process_of_rank(1), SIGTERM);
   expect_stop(job);
   assert_int_equal(history_of("run").count, 1);

@@ -68,22 +68,27 @@ static void kill_job(void *unused) {
     kill(process, SIGKILL);
 }
 
-pid_t start_endless_job(int ranks, const char *options) {
+pid_t start_stepping(int ranks, const char *arguments) {
   const char *metrics = test_path("run/metrics.jsonl");
+  struct stat before = {0};
+  stat(metrics, &before);
+  pid_t job = start_lockstep(ranks, arguments);
+  release_later(kill_job, NULL);
+  double began = lk_seconds();
+  for (struct stat facts; stat(metrics, &facts) != 0 || facts.st_size <= before.st_size;
+       usleep(POLL_MICROSECONDS))
+    expect(!has_ended(job) && lk_seconds() - began < SECONDS_TO_GIVE_UP, "no step was taken: %s",
+           text_of("stderr"));
+  return job;
+}
+
+pid_t start_endless_job(int ranks, const char *options) {
   expect_ok(lk_remove_tree(test_path("run")));
   /* A resumed job takes the run's timeout only after start-up, which a busy machine drags out. */
   lockstep_output(WITHOUT_MPIRUN, test_text("train @model.onnx --data @data --out @run --steps "
                                             "1000000000 --stop-after 1 --timeout %d",
                                             TEST_TIMEOUT));
-  off_t first_step = (off_t)strlen(text_of("run/metrics.jsonl"));
-  pid_t job = start_lockstep(ranks, test_text("resume @run --quiet %s", options));
-  release_later(kill_job, NULL);
-  double began = lk_seconds();
-  for (struct stat facts; stat(metrics, &facts) != 0 || facts.st_size <= first_step;
-       usleep(POLL_MICROSECONDS))
-    expect(!has_ended(job) && lk_seconds() - began < SECONDS_TO_GIVE_UP, "no step was taken: %s",
-           text_of("stderr"));
-  return job;
+  return start_stepping(ranks, test_text("resume @run --quiet %s", options));
 }
 
 /* mpirun writes zeros into some of its messages. */

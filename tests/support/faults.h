@@ -14,6 +14,9 @@ bool wants_long_form(void);
 /* Makes start_lockstep() run this test program in the command's place. */
 void launch_this_program(void);
 
+/* Starts a command that trains @run, and returns once it has taken a step. */
+pid_t start_stepping(int ranks, const char *arguments);
+
 /* Starts training @model.onnx without end, and returns once it has taken a step. */
 pid_t start_endless_job(int ranks, const char *options);
 
