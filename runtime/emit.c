@@ -5,6 +5,7 @@
 
 /* Larger constants are left for the device to compute. */
 enum { MAX_FOLDED_ELEMENTS = 1 << 26 };
+enum { MAX_FOLDED_GIB = 4 };
 enum { MAX_FIXED_OUTPUTS = 4 };
 
 lk_status lk_node_context(lk_status status, const lk_node *node) {
@@ -71,6 +72,9 @@ static lk_status fold(lk_graph *g, const lk_node *node, const lk_type *types, lk
   for (int i = 0; i < node->input_count; i++)
     in[i] = lk_constant_of(g, node->inputs[i]);
   for (int i = 0; i < node->output_count; i++) {
+    g->folded_bytes += lk_type_bytes(&types[i]);
+    LK_REQUIRE(g->folded_bytes <= (size_t)MAX_FOLDED_GIB << 30,
+               "the constants that the model computes come to more than %d GiB", MAX_FOLDED_GIB);
     out[i] = (lk_tensor){types[i], lk_arena_alloc(g->arena, lk_type_bytes(&types[i]), 1)};
     LK_ALLOCATED(out[i].data);
   }

@@ -73,6 +73,7 @@ struct lk_graph {
   bool mixed;      /* Float values may differ in storage type: inference sees them as fp32. */
   lk_value random_key;
   int random_streams;
+  size_t folded_bytes;
   lk_batch_share share;
   const lk_value *forms; /* Right after specializing: what stands for each value of the model. */
   int64_t unrolled;      /* How much work loops have been unrolled into. */

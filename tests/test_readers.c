@@ -135,6 +135,16 @@ static lk_status load_model(const char *path) {
   return status;
 }
 
+static void constants_past_the_limit_are_refused(void **state) {
+  lk_graph *g = new_graph();
+  g->concrete = g->folding = true;
+  g->folded_bytes = ((size_t)4 << 30) - 32;
+  lk_value row = lk_expand(g, lk_scalar(g, LK_F32, 1), LK_SHAPE(8));
+  expect_ok(lk_graph_status(g));
+  lk_neg(g, row);
+  expect_refused(lk_graph_status(g), LK_INVALID, "more than 4 GiB");
+}
+
 static void models_past_the_limits_are_refused(void **state) {
   /* A graph, its length as a varint of three bytes, and nodes that are empty. */
   const size_t length = 2 * ((size_t)LK_MAX_ONNX_NODES + 1);
@@ -190,10 +200,11 @@ static void stored_settings_out_of_range_are_refused(void **state) {
 
 int main(void) {
   const struct CMUnitTest tests[] = {
-      TEST(array_readers_survive_changed_files),    TEST(run_readers_survive_changed_files),
-      TEST(the_onnx_reader_survives_changed_files), TEST(archives_past_the_limits_are_refused),
-      TEST(models_past_the_limits_are_refused),     TEST(links_do_not_lead_out_of_a_models_folder),
-      TEST(one_file_is_not_copied_without_end),     TEST(stored_settings_out_of_range_are_refused),
+      TEST(array_readers_survive_changed_files),      TEST(run_readers_survive_changed_files),
+      TEST(the_onnx_reader_survives_changed_files),   TEST(archives_past_the_limits_are_refused),
+      TEST(models_past_the_limits_are_refused),       TEST(constants_past_the_limit_are_refused),
+      TEST(links_do_not_lead_out_of_a_models_folder), TEST(one_file_is_not_copied_without_end),
+      TEST(stored_settings_out_of_range_are_refused),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
 }

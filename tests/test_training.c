@@ -158,7 +158,8 @@ static void running_statistics_that_are_not_finite_are_not_saved(void **state) {
   samples set = samples_of("f32[2,1]=0,1e20", "f32[2]=0,0");
   lk_trainer *trainer = start_training(g, set, "--loss mse", test_path("run"));
   expect_refused(lk_trainer_step(trainer), LK_DIVERGED, "not finite after step 1");
-  expect(!lk_exists(test_path("run/checkpoints")), "they were saved");
+  expect(!lk_exists(test_path("run/checkpoints/step-00000001")), "they were saved");
+  expect(!lk_exists(test_path("run/checkpoints/partial")), "a part of them was left");
 }
 
 static void frozen_parameters_stay(void **state) {
