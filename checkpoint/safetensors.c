@@ -74,7 +74,7 @@ lk_status lk_safetensors_find(const lk_safetensors *file, const char *name, cons
   const char *path = file->path.text;
   LK_TRY(lk_safetensors_tensor(file, name, out));
   LK_REQUIRE(lk_is_float(out->type.dtype), "%s holds '%s' as %s, not as floats", path, name,
-             lk_dtype_name(out->type.dtype));
+             json_string_value(json_object_get(json_object_get(file->header, name), "dtype")));
   LK_REQUIRE(lk_shape_equal(&out->type.shape, shape), "%s holds '%s' as %s, but the model's is %s",
              path, name, LK_SHOW(out->type.shape), LK_SHOW(*shape));
   return LK_OK;
