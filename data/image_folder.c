@@ -47,6 +47,7 @@ static lk_status add_image(const listing *self, const char *file, int64_t label)
   return add_name(self, &folder->files, folder->count++, file);
 }
 
+// NOLINTBEGIN(misc-no-recursion): to MAX_DEPTH at most.
 static lk_status walk(listing *self, const char *within, int depth);
 
 static lk_status visit(listing *self, const char *within, const struct dirent *entry, int depth) {
@@ -80,6 +81,7 @@ static lk_status walk(listing *self, const char *within, int depth) {
   free((void *)entries);
   return status;
 }
+// NOLINTEND(misc-no-recursion)
 
 static void drop_loose_images(lk_image_folder *folder) {
   size_t kept = 0;

@@ -8,7 +8,8 @@
 #include <string.h>
 
 /* The draws of a sample's key. */
-enum { FLIP, FIRST_TRY, DRAWS_PER_TRY = 4, TRIES = 10 };
+enum { FLIP, FIRST_TRY };
+enum { DRAWS_PER_TRY = 4, TRIES = 10 };
 
 void *lk_fit_block(struct lk_image_block *block, size_t bytes) {
   if (bytes <= block->bytes) return block->data;

@@ -91,8 +91,12 @@ static lk_mapping zipped(lk_mapping x, zip_int32_t method) {
   const char *path = test_path("draft.zip");
   zip_t *zip = zip_open(path, ZIP_CREATE | ZIP_TRUNCATE, NULL);
   expect(zip, "cannot open %s", path);
-  zip_file_add(zip, "x.npy", zip_source_buffer(zip, x.data, x.bytes, 0), 0);
-  zip_file_add(zip, "note.txt", zip_source_buffer(zip, "note", 4, 0), 0);
+    zip_source_t *array = zip_source_buffer(zip, x.data, x.bytes, 0);
+  zip_source_t *note = zip_source_buffer(zip, "note", 4, 0);
+  expect(array && note, "cannot zip");
+  zip_file_add(zip, "x.npy", array, 0);
+  zip_file_add(zip, "note.txt", note, 0);
+
   expect(zip_set_file_compression(zip, 0, method, 0) == 0 && zip_close(zip) == 0, "cannot zip");
   return read_whole(path);
 }

@@ -217,7 +217,7 @@ static void kernels_need_their_barriers(void **state) {
 
 /* A is 2 by 2 with a padded ld. The product is A transposed, times A, plus a bias. */
 static bool product_is_right(void) {
-  copy(device, (float[]){1, 2, 99, 3, 4, 10, 20}, 7, stream);
+  copy(device, (float[]){1, 2, 99, 3, 4, 99, 99, 99, 10, 20}, 10, stream);
   cublasLtHandle_t handle;
   cublasLtMatmulDesc_t how;
   cublasLtMatrixLayout_t a, d;
@@ -227,7 +227,7 @@ static bool product_is_right(void) {
   OK(cublasLtMatmulDescSetAttribute(how, CUBLASLT_MATMUL_DESC_TRANSA, &(int){CUBLAS_OP_T}, 4));
   int epilogue = CUBLASLT_EPILOGUE_BIAS;
   OK(cublasLtMatmulDescSetAttribute(how, CUBLASLT_MATMUL_DESC_EPILOGUE, &epilogue, 4));
-  float *bias = device + 5, *out = device + 64;
+  float *bias = device + 8, *out = device + 64;
   OK(cublasLtMatmulDescSetAttribute(how, CUBLASLT_MATMUL_DESC_BIAS_POINTER, (void *)&bias, 8));
   OK(cublasLtMatrixLayoutCreate(&a, CUDA_R_32F, 2, 2, 3));
   OK(cublasLtMatrixLayoutCreate(&d, CUDA_R_32F, 2, 2, 2));
