@@ -29,6 +29,13 @@ LK_API void lk_graph_scope(lk_graph *graph, const char *name);
 /* Rank LK_UNKNOWN means that nothing is known before the graph meets its data. */
 LK_API lk_shape lk_shape_of(const lk_graph *graph, lk_value value);
 
+/* Lists the parameters and buffers, from index 0 until it returns NULL for a name. `out` gets the
+ * values, in fp32, which last as long as the graph. */
+LK_API const char *lk_graph_weight_at(const lk_graph *graph, int index, lk_array_view *out);
+
+/* Lists the inputs likewise. They have no elements, and dims may be LK_UNKNOWN. */
+LK_API const char *lk_graph_input_at(const lk_graph *graph, int index, lk_array_view *out);
+
 /* ---- Files ---- */
 
 /* Loads an ONNX file, or a run folder's model with the weights of its newest whole checkpoint. */

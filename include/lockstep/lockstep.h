@@ -3,6 +3,7 @@
 #define LOCKSTEP_LOCKSTEP_H
 
 #include <lockstep/data.h>
+#include <lockstep/feeding.h>
 #include <lockstep/graph.h>
 #include <lockstep/sequences.h>
 #include <lockstep/settings.h>

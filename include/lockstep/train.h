@@ -13,6 +13,13 @@ LK_API LK_MUST_USE lk_status lk_graph_load_on_all(lk_world *world, const char *p
 
 typedef struct lk_trainer lk_trainer;
 
+/* Where a trainer's batches come from. */
+typedef enum lk_feeding {
+  LK_FROM_DATA,     /* It draws them from the job's data. */
+  LK_WHOLE_BATCHES, /* Each process gives lk_trainer_feed() the same, global batch. */
+  LK_OWN_SHARES     /* Each gives its own samples, which may be none. In rank order, they are it. */
+} lk_feeding;
+
 /* What to train. The graph and the settings are copied; the world and the data must outlive the
  * trainer. */
 typedef struct lk_job {
@@ -24,6 +31,12 @@ typedef struct lk_job {
   const lk_settings *settings;
   /* The run folder, on rank 0's host. NULL trains without writing anything. */
   const char *folder;
+  /* If the trainer is fed, `data` is one typical batch, which is only checked and planned for. It
+   * need not outlive lk_trainer_create(), and it decides the setting "batch". */
+  lk_feeding feeding;
+  /* For lk_trainer_fetch(), up to a NULL: names of outputs, of nodes or of ONNX values, and
+   * "NAME.grad" for a parameter's gradient. May be NULL. */
+  const char *const *fetches;
 } lk_job;
 
 /* Checks the model, data and settings against each other, and reserves all that a step needs.
@@ -64,6 +77,19 @@ LK_API const lk_progress *lk_trainer_progress(const lk_trainer *trainer);
  * while later steps run, except the last. If a stop cut an evaluation short, the first call after
  * the resume only makes up for that, and its progress has no samples. */
 LK_API LK_MUST_USE lk_status lk_trainer_step(lk_trainer *trainer);
+
+/* Takes all the steps that are left. `callback`, which may be NULL, is called after each, and may
+ * use the trainer, except to step or destroy it. */
+typedef void lk_step_callback(lk_trainer *trainer, const lk_progress *progress, void *context);
+LK_API LK_MUST_USE lk_status lk_trainer_run(lk_trainer *trainer, lk_step_callback *callback,
+                                            void *context);
+
+/* Returns when the last step's checkpoint is whole. The job must have a folder. */
+LK_API LK_MUST_USE lk_status lk_trainer_save(lk_trainer *trainer);
+
+/* The model with its current weights, on every process: to save, score or predict with. Free `*out`
+ * with lk_graph_destroy(). */
+LK_API LK_MUST_USE lk_status lk_trainer_graph(lk_trainer *trainer, lk_graph **out);
 
 /* Makes every process save after the same step and return LK_STOPPED. Not collective, and safe
  * in a signal handler. */

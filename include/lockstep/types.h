@@ -38,4 +38,11 @@ typedef struct lk_shape {
 #define LK_SHAPE(...)                                                                              \
   ((lk_shape){(int)(sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t)), {__VA_ARGS__}})
 
+/* A row-major array that something else owns. */
+typedef struct lk_array_view {
+  lk_dtype dtype;
+  lk_shape shape;
+  const void *elements;
+} lk_array_view;
+
 #endif
