@@ -119,7 +119,7 @@ target_link_libraries(lockstep_command PRIVATE lockstep PkgConfig::Popt PkgConfi
 include(cmake/install.cmake)
 
 if(LOCKSTEP_TESTS)
-  foreach(example fashion_net two_towers)
+  foreach(example own_batches fashion_net two_towers)
     add_executable(${example} examples/${example}.c)
     target_link_libraries(${example} PRIVATE lockstep m)
   endforeach()

@@ -45,5 +45,6 @@ void lk_list_samples(const lk_sampler *sampler, lk_batch batch, int64_t *out) {
   while (count > (uint64_t)1 << (2 * half_bits))
     half_bits++;
   for (size_t place = batch.places.begin; place < batch.places.end; place++)
-    *out++ = (int64_t)(sampler->shuffles ? permute(place, count, half_bits, key) : place);
+    *out++ = (int64_t)(sampler->shuffles ? permute(place, count, half_bits, key) : place) -
+             sampler->first_held;
 }

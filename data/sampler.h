@@ -8,6 +8,8 @@ typedef struct lk_sampler {
   int64_t samples, batch;
   uint64_t seed;
   bool shuffles;
+  int64_t first_held; /* Without shuffling: the place of the arrays' first sample. */
+
 } lk_sampler;
 
 /* A run of places in one epoch's order. */

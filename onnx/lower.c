@@ -1,4 +1,5 @@
 #include "onnx/means.h"
+#include "onnx/onnx.h"
 #include "onnx/own_ops.h"
 
 #include <inttypes.h>
@@ -93,6 +94,13 @@ const lk_op_def lk_op_onnx = {
     .traits = LK_SUGAR,
     .expand = expand,
 };
+
+int lk_onnx_find_output(const lk_node *node, const char *name, lk_arena *scratch) {
+  const Pb__Node *proto = node->op == &lk_op_onnx ? lk_unpack_node(node, scratch) : NULL;
+  for (size_t i = 0; proto && i < proto->n_outputs; i++)
+    if (strcmp(proto->outputs[i], name) == 0) return (int)i;
+  return -1;
+}
 
 lk_status lk_onnx_constant(const lk_onnx_call *call, int index, const char *name, lk_tensor *out) {
   *out = lk_evaluate_now(call->g, lk_onnx_input(call, index));

@@ -21,4 +21,7 @@ lk_status lk_onnx_parse(const char *path, lk_mapping file, const lk_mapping *ext
 lk_status lk_onnx_save(const lk_graph *graph, lk_purpose purpose, const char *path,
                        size_t inline_limit);
 
+/* Which of the node's outputs its file names so, or -1. */
+int lk_onnx_find_output(const lk_node *node, const char *name, lk_arena *scratch);
+
 #endif

@@ -190,6 +190,23 @@ const lk_value_info *lk_info(const lk_graph *g, lk_value value) {
   return value > LK_NO_VALUE && value < g->value_count ? g->values[value] : &no_value;
 }
 
+const char *lk_graph_weight_at(const lk_graph *graph, int index, lk_array_view *out) {
+  if (index < 0 || index >= graph->weight_count) return NULL;
+  const lk_weight *weight = &graph->weights[index];
+  *out = (lk_array_view){LK_F32, weight->shape, weight->data};
+  return weight->name;
+}
+
+const char *lk_graph_input_at(const lk_graph *graph, int index, lk_array_view *out) {
+  for (int i = 0; i < graph->node_count; i++) {
+    const lk_node *node = graph->nodes[i];
+    if (node->op != &lk_op_input || index-- != 0) continue;
+    *out = (lk_array_view){node->attrs.dtype, node->attrs.shape, NULL};
+    return node->name;
+  }
+  return NULL;
+}
+
 lk_shape lk_shape_of(const lk_graph *graph, lk_value value) {
   return lk_info(graph, value)->type.shape;
 }

@@ -164,7 +164,7 @@ static lk_status feed_scalars(const running *self, lk_plan *plan, lk_batch sampl
 /* Gathers and sends the samples that follow, while the device is busy with these. */
 static lk_status feed_ahead(lk_engine *engine, int replica, const lk_portion *own) {
   lk_portion next;
-  if (!find_following(engine, replica, own, &next)) return LK_OK;
+  if (own->task->is_fed || !find_following(engine, replica, own, &next)) return LK_OK;
   lk_cached_plan *cached = lk_find_plan(&engine->replicas[replica], &next);
   /* A bad image is for its own step to report. */
   lk_status status = cached ? feed_samples(engine, replica, &next, cached) : LK_OK;

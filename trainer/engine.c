@@ -37,10 +37,15 @@ static lk_status adopt_model(lk_engine *engine, const lk_graph *graph) {
   engine->layouts =
       lk_arena_alloc(&engine->arena, (size_t)engine->settings.replicas, sizeof *engine->layouts);
   engine->classes = json_array();
-  LK_ALLOCATED(frozen && engine->replicas && engine->layouts && engine->classes);
+  engine->was_trainable = lk_arena_alloc(&engine->arena, (size_t)model->weight_count, sizeof(bool));
+  LK_ALLOCATED(frozen && engine->was_trainable && engine->replicas && engine->layouts &&
+               engine->classes);
   LK_TRY(match_parameters(model, "freeze", engine->settings.freeze, frozen));
-  for (int i = 0; i < model->weight_count; i++)
+  for (int i = 0; i < model->weight_count; i++) {
+    engine->was_trainable[i] = model->weights[i].trainable;
     model->weights[i].trainable &= !frozen[i];
+  }
+
   return LK_OK;
 }
 
@@ -108,8 +113,13 @@ static lk_status plan_state(lk_engine *engine, const lk_task *task, lk_arena *sc
   return LK_OK;
 }
 
-static lk_status check_task(lk_engine *engine, lk_task *task, const lk_data *data) {
-  LK_TRY(lk_task_init(task, data, lk_team_target(engine->team, 0)->comm->size, &engine->arena));
+lk_status lk_engine_check_task(lk_engine *engine, lk_task *task, lk_mode mode, const lk_data *data,
+                               lk_arena *arena) {
+  task->model = task->source = engine->model;
+  task->settings = &engine->settings;
+  task->mode = mode;
+  task->classes = engine->classes;
+  LK_TRY(lk_task_init(task, data, lk_team_target(engine->team, 0)->comm->size, arena));
   if (engine->layouts->slots) return LK_OK;
   lk_arena scratch = {0};
   lk_status status = plan_state(engine, task, &scratch);
@@ -134,11 +144,7 @@ static lk_status prepare_replica(void *context, int replica) {
 lk_status lk_engine_add_task(lk_engine *engine, lk_task *task, lk_mode mode, const lk_data *data,
                              int64_t steps) {
   lk_world *world = engine->world;
-  *task = (lk_task){.model = engine->model,
-                    .settings = &engine->settings,
-                    .mode = mode,
-                    .classes = engine->classes};
-  LK_TRY(lk_world_agree(world, check_task(engine, task, data)));
+  LK_TRY(lk_world_agree(world, lk_engine_check_task(engine, task, mode, data, &engine->arena)));
   LK_TRY(lk_world_require_same(world, task->fingerprint + task->ignores_labels, "the data"));
   preparing self = {engine, task, steps >= lk_steps_per_epoch(&task->sampler)};
   LK_TRY(lk_team_run(engine->team, prepare_replica, &self));
@@ -163,7 +169,22 @@ static lk_status reserve_workspaces(lk_engine *engine) {
     own->regions[LK_WORKSPACE] = workspace;
     own->samples = lk_arena_alloc(&engine->arena, own->most_rows, sizeof *own->samples);
     LK_ALLOCATED(own->samples);
+    own->listed_rows = own->most_rows;
+
     lk_state_regions(&engine->state, r, own->regions);
+  }
+  return LK_OK;
+}
+
+lk_status lk_engine_fit_rows(lk_engine *engine, size_t samples) {
+  size_t rows = lk_ceil_div(samples, (size_t)lk_team_target(engine->team, 0)->comm->size);
+  for (lk_replica *own = engine->replicas; own < engine->replicas + engine->settings.replicas;
+       own++) {
+    if (rows <= own->listed_rows) continue;
+    int64_t *larger = lk_arena_alloc(&engine->arena, 2 * rows, sizeof *larger);
+    LK_ALLOCATED(larger);
+    own->samples = larger;
+    own->listed_rows = 2 * rows;
   }
   return LK_OK;
 }

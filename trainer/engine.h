@@ -35,7 +35,9 @@ typedef struct lk_replica {
   uint64_t collectives; /* A hash of all that it will take part in. */
   size_t workspace_bytes, most_rows;
   char *regions[LK_REGION_COUNT];
-  int64_t *samples; /* Room for one part's sample numbers. */
+  int64_t *samples; /* Room for one part's sample numbers: `listed_rows` of them. */
+  size_t listed_rows;
+
   struct lk_image_reader {
     const lk_task *task;
     lk_prefetcher *prefetcher;
@@ -46,7 +48,8 @@ typedef struct lk_replica {
 typedef struct lk_engine {
   lk_world *world;
   lk_settings settings;
-  lk_graph *model; /* Without its weights' data, and with the frozen ones marked. */
+  lk_graph *model;     /* Without its weights' data, and with the frozen ones marked. */
+  bool *was_trainable; /* Per weight, before any was frozen. */
   lk_arena arena;
   json_t *classes;
   lk_team *team;
@@ -62,9 +65,17 @@ lk_status lk_engine_open(lk_engine *engine, lk_world *world, const lk_graph *gra
 void lk_engine_close(lk_engine *engine);
 
 /* Checks a task, and compiles all that its first `steps` batches need. The first task decides which
- * weights are trained. `task` must stay where it is. */
+ * weights are trained. `task` must stay where it is, and be zeroed but for its wishes. */
 lk_status lk_engine_add_task(lk_engine *engine, lk_task *task, lk_mode mode, const lk_data *data,
                              int64_t steps);
+
+/* Not collective: the checks of that call alone, for a task that lives in `arena` and whose plans
+ * are compiled as they are needed. */
+lk_status lk_engine_check_task(lk_engine *engine, lk_task *task, lk_mode mode, const lk_data *data,
+                               lk_arena *arena);
+
+/* Not collective. After memory is reserved: makes room for a batch of more samples. */
+lk_status lk_engine_fit_rows(lk_engine *engine, size_t samples);
 
 /* Reserves all memory. The state is then zero. */
 lk_status lk_engine_reserve(lk_engine *engine);
@@ -127,5 +138,8 @@ lk_status lk_prepare_batch(lk_engine *engine, int replica, const lk_task *task, 
 lk_cached_plan *lk_find_plan(lk_replica *replica, const lk_portion *own);
 lk_status lk_obtain_plan(lk_engine *engine, int replica, const lk_portion *own,
                          lk_cached_plan **out);
+
+/* Between steps, before the task goes away. */
+void lk_forget_plans(lk_engine *engine, const lk_task *task);
 
 #endif

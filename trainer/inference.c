@@ -60,7 +60,7 @@ static lk_status open_engine(lk_engine *engine, lk_task *task, lk_mode mode, lk_
 lk_status lk_evaluate(lk_world *world, const lk_graph *graph, const lk_data *data,
                       const lk_settings *settings, lk_evaluation *out) {
   lk_engine engine = {0};
-  lk_task task;
+  lk_task task = {0};
   lk_status status = open_engine(&engine, &task, LK_SCORING, world,
                                  &(lk_job){.graph = graph, .data = data, .settings = settings});
   if (status == LK_OK) status = lk_engine_score(&engine, &task, NULL, out);

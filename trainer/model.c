@@ -57,6 +57,15 @@ static lk_status copy_weights(const lk_safetensors *file, lk_graph *graph) {
   return LK_OK;
 }
 
+lk_status lk_attach_run_settings(lk_graph *graph, json_t *settings, json_t *classes) {
+  LK_ALLOCATED(!classes || json_object_set(settings, "classes", classes) == 0);
+  char *text = json_dumps(settings, JSON_COMPACT);
+  graph->run_settings = lk_graph_copy_text(graph, text);
+  free(text);
+  LK_ALLOCATED(graph->run_settings);
+  return LK_OK;
+}
+
 static lk_status load_run(const char *folder, const json_t *description, lk_graph **out) {
   lk_checkpoint checkpoint;
   LK_TRY(lk_checkpoint_open_newest(folder, &checkpoint));
@@ -65,14 +74,8 @@ static lk_status load_run(const char *folder, const json_t *description, lk_grap
   if (status == LK_OK) status = copy_weights(&checkpoint.files[LK_MODEL_FILE], *out);
   lk_checkpoint_close(&checkpoint);
   LK_TRY(status);
-  json_t *stored = json_object_get(description, "settings");
-  json_t *classes = json_object_get(json_object_get(description, "data"), "classes");
-  LK_ALLOCATED(!classes || json_object_set(stored, "classes", classes) == 0);
-  char *settings = json_dumps(stored, JSON_COMPACT);
-  (*out)->run_settings = lk_graph_copy_text(*out, settings);
-  free(settings);
-  LK_ALLOCATED((*out)->run_settings);
-  return LK_OK;
+  return lk_attach_run_settings(*out, json_object_get(description, "settings"),
+                                json_object_get(json_object_get(description, "data"), "classes"));
 }
 
 lk_status lk_graph_load(const char *path, lk_graph **out) {

@@ -16,4 +16,7 @@ uint64_t lk_hash_structure(const lk_graph *graph);
 /* Of the weights' names, shapes and values. Runs store it, so it must never change. */
 uint64_t lk_hash_weights(const lk_graph *graph);
 
+/* Sets the graph's `run_settings`. `classes` may be NULL, and is otherwise added to `settings`. */
+lk_status lk_attach_run_settings(lk_graph *graph, json_t *settings, json_t *classes);
+
 #endif

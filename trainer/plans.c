@@ -76,8 +76,12 @@ static void imagine_large(const lk_portion *own, lk_extent *extents) {
 static uint64_t key_of(const lk_portion *own, const lk_extent *extents) {
   uint64_t kind = 2U * own->duty.accumulates + own->duty.updates;
   uint64_t key = lk_random(kind, lk_range_size(own->part.places));
-  for (int i = 0; i < own->task->set_count; i++)
-    key = lk_random(lk_random(key, (uint64_t)extents[i].rows), (uint64_t)extents[i].longest);
+  for (int i = 0; i < own->task->set_count; i++) {
+    key = lk_random(key, (uint64_t)extents[i].rows);
+    if (own->task->sets[i].need != LK_ANY_LENGTH)
+      key = lk_random(key, (uint64_t)extents[i].longest);
+  }
+
   return key;
 }
 
@@ -168,7 +172,7 @@ static lk_status fit_workspace(lk_replica *replica, lk_device *device, size_t by
   lk_status status = device->alloc(device, bytes, &workspace);
   replica->regions[LK_WORKSPACE] = workspace;
   replica->workspace_bytes = status == LK_OK ? bytes : 0;
-  return lk_context(status, "this batch's sequences are unusually long");
+  return lk_context(status, "this batch is unusually large");
 }
 
 lk_status lk_obtain_plan(lk_engine *engine, int replica, const lk_portion *own,
@@ -181,4 +185,15 @@ lk_status lk_obtain_plan(lk_engine *engine, int replica, const lk_portion *own,
   lk_target *target = lk_team_target(engine->team, replica);
   LK_TRY(add(self, target, own, extents, out));
   return fit_workspace(self, &target->device, (*out)->plan->workspace_bytes);
+}
+
+void lk_forget_plans(lk_engine *engine, const lk_task *task) {
+  for (lk_replica *own = engine->replicas; own < engine->replicas + engine->settings.replicas;
+       own++) {
+    for (int i = own->plan_count - 1; i >= 0; i--) {
+      if (own->plans[i].task != task) continue;
+      lk_plan_destroy(own->plans[i].plan);
+      own->plans[i] = own->plans[--own->plan_count];
+    }
+  }
 }

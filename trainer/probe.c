@@ -12,12 +12,6 @@ lk_step_size lk_probe_size(const lk_task *task, int probe) {
   return (lk_step_size){share, task->probe_extents[probe]};
 }
 
-static bool have_same_offsets(const lk_sequence_set *a, const lk_sequence_set *b) {
-  for (size_t i = 0; i < lk_size(a->offsets); i++)
-    if (lk_get_integer(a->offsets, i) != lk_get_integer(b->offsets, i)) return false;
-  return true;
-}
-
 /* Ragged inputs get the same row count only if their rows line up in the data. */
 static lk_status choose_extents(lk_task *task, lk_arena *arena) {
   for (int probe = 0; probe < LK_PROBES; probe++) {
@@ -25,7 +19,7 @@ static lk_status choose_extents(lk_task *task, lk_arena *arena) {
     LK_ALLOCATED(extents);
     for (int i = 0; i < task->set_count; i++) {
       int twin = 0;
-      while (twin < i && !have_same_offsets(&task->sets[twin], &task->sets[i]))
+      while (twin < i && !lk_offsets_are_equal(task->sets[twin].offsets, task->sets[i].offsets))
         twin++;
       extents[i] = (lk_extent){11 + LK_PROBES * twin + probe, task->sets[i].longest};
     }
@@ -132,7 +126,7 @@ static lk_status settle_mixing(lk_task *task, int replicas, lk_graph **probes, l
   const lk_node *gatherer = NULL;
   LK_TRY(lk_gather_where_mixed(&task->model, probes, &rules, arena, &gatherer));
   if (gatherer) LK_TRY(build_probes(task, probes[0]->arena, probes));
-  if (gatherer && task->mode == LK_TRAINING)
+  if (gatherer && task->mode == LK_TRAINING && !task->is_repeat)
     lk_notice("node '%s' mixes the samples of a batch or uses their count, so from there on every "
               "replica computes on the whole batch; --per-replica would keep each to its own",
               gatherer->name ? gatherer->name : gatherer->op->name);

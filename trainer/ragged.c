@@ -29,6 +29,13 @@ lk_status lk_measure_sequences(lk_sequence_set *set) {
   return LK_OK;
 }
 
+bool lk_offsets_are_equal(const lk_tensor *a, const lk_tensor *b) {
+  if (lk_size(a) != lk_size(b)) return false;
+  for (size_t i = 0; i < lk_size(a); i++)
+    if (lk_get(a, i) != lk_get(b, i)) return false;
+  return true;
+}
+
 lk_range lk_rows_of_samples(const lk_sequence_set *set, int64_t begin, int64_t end) {
   if (!set) return (lk_range){(size_t)begin, (size_t)end};
   return (lk_range){(size_t)lk_get_integer(set->offsets, (size_t)begin),
@@ -59,9 +66,10 @@ static int64_t rows_at_level(const lk_sequence_set *set, int64_t samples, int le
   enum { MULTIPLE = 8 };
   static const double quarter_octaves[] = {1, 1.19, 1.41, 1.68};
   double mean = (double)set->rows / (double)(lk_size(set->offsets) - 1);
+  if (set->is_one_batch) mean = exp2(floor(log2(mean)));
   double rows = ldexp(1.1 * mean * (double)samples * quarter_octaves[level % 4], level / 4);
   double most = fmin((double)set->rows, (double)samples * (double)set->longest);
-  return (int64_t)lk_round_up((size_t)ceil(fmin(rows, most)), MULTIPLE);
+  return (int64_t)lk_round_up((size_t)ceil(set->is_one_batch ? rows : fmin(rows, most)), MULTIPLE);
 }
 
 void lk_round_extents(const lk_sequence_set *sets, int count, int64_t samples, lk_extent *extents) {

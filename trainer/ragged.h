@@ -13,10 +13,14 @@ typedef struct lk_sequence_set {
   const lk_tensor *offsets;
   int64_t rows, shortest, longest;
   lk_length_need need;
+  bool is_one_batch; /* Of many that are fed, which should share plans. */
+
 } lk_sequence_set;
 
 /* Checks the offsets, and fills in the counts. */
 lk_status lk_measure_sequences(lk_sequence_set *set);
+
+bool lk_offsets_are_equal(const lk_tensor *a, const lk_tensor *b);
 
 /* The rows of the samples from `begin` up to `end`. With no set, each sample is one row. */
 lk_range lk_rows_of_samples(const lk_sequence_set *set, int64_t begin, int64_t end);

@@ -7,6 +7,8 @@
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
+#include <xxhash.h>
 
 typedef struct start {
   lk_trainer *trainer;
@@ -17,7 +19,9 @@ typedef struct start {
     bool resumes, uses_own_graph, was_evaluated;
     int64_t step;
   } origin; /* Rank 0 decides it. */
+  int64_t fed_samples;
   json_t *stored;
+
   const lk_graph *given_graph;
   lk_graph *stored_graph, *adapted_graph;
   lk_checkpoint checkpoint; /* Open on rank 0. The others have only its state. */
@@ -76,6 +80,12 @@ static lk_status reopen_data(const json_t *stored, const char *option, lk_data *
 
 static lk_status recall_run(start *self) {
   lk_job *job = &self->job;
+  bool was_fed = json_is_true(json_object_get(json_object_get(self->stored, "data"), "fed"));
+  LK_REQUIRE(!was_fed || job->feeding, "a program fed %s its batches, so that must resume it",
+             job->folder);
+  LK_REQUIRE(was_fed || !job->feeding, "%s draws its batches from a data set, and cannot be fed",
+             job->folder);
+
   LK_TRY(lk_settings_inherit(&self->settings, json_object_get(self->stored, "settings"), true));
   LK_TRY(reopen_data(json_object_get(self->stored, "data"), "--data", &self->trainer->own_data,
                      &job->data));
@@ -83,8 +93,29 @@ static lk_status recall_run(start *self) {
                      &self->trainer->own_eval_data, &job->eval_data);
 }
 
+static lk_status take_example(start *self) {
+  lk_feeding feeding = self->job.feeding;
+  LK_TRY(lk_world_require_same(self->world, feeding, "how it is fed"));
+  if (feeding == LK_FROM_DATA) return LK_OK;
+  LK_TRY(lk_feeder_open(&self->trainer->feeder, self->world, &self->job, &self->fed_samples));
+  self->job.data = &self->trainer->feeder.example;
+  return LK_OK;
+}
+
+static lk_status suit_settings_to_feeding(start *self) {
+  lk_settings *settings = &self->settings;
+  settings->batch = LK_MAX(self->fed_samples, settings->accumulate);
+  LK_REQUIRE(!settings->epochs, "a trainer that is fed knows no epochs: give steps");
+  LK_REQUIRE(settings->steps ||
+                 (settings->schedule != LK_COSINE_RATE && settings->schedule != LK_LINEAR_RATE),
+             "this schedule needs the run's length: give steps");
+  return LK_OK;
+}
+
 static lk_status gather_job(start *self) {
   if (self->origin.resumes) LK_TRY(recall_run(self));
+  if (self->job.feeding) LK_TRY(suit_settings_to_feeding(self));
+
   const lk_job *job = &self->job;
   LK_REQUIRE(job->graph, "rank %d has no graph", self->world->rank);
   LK_REQUIRE(job->data, "there is no data to train on");
@@ -120,13 +151,26 @@ static lk_status check_first_weights(const start *self) {
   return LK_OK;
 }
 
+static uint64_t hash_fetches(const lk_fetches *fetches) {
+  uint64_t hash = 0;
+  for (const lk_fetch *fetch = fetches->items; fetch < fetches->items + fetches->count; fetch++)
+    hash = XXH3_64bits_withSeed(fetch->name, strlen(fetch->name), hash);
+  return hash;
+}
+
 static lk_status check_tasks(start *self) {
   lk_trainer *trainer = self->trainer;
   lk_engine *engine = &trainer->engine;
   const lk_settings *settings = &self->settings;
   LK_TRY(lk_engine_open(engine, self->world, self->job.graph, settings));
+  LK_TRY(lk_world_agree(self->world, lk_fetches_open(&trainer->fetches, self->job.fetches,
+                                                     engine->model, &engine->arena)));
+  LK_TRY(lk_world_require_same(self->world, hash_fetches(&trainer->fetches), "its fetches"));
+  trainer->training = (lk_task){.is_fed = self->job.feeding, .fetches = &trainer->fetches};
   LK_TRY(lk_engine_add_task(engine, &trainer->training, LK_TRAINING, self->job.data,
                             settings->steps ? settings->steps : INT64_MAX));
+  if (self->job.feeding) lk_feeder_adopt(&trainer->feeder, &trainer->training);
+
   if (self->job.folder && settings->keep == 1)
     LK_TRY(lk_engine_add_task(engine, &trainer->trial, LK_SCORING, self->job.data, 1));
   LK_TRY(lk_world_require_same(self->world, self->job.eval_data != NULL, "--eval-data"));
@@ -140,7 +184,9 @@ static lk_status check_data(start *self) {
   const lk_job *job = &self->job;
   if (!job->folder || self->world->rank != 0) return LK_OK;
   LK_TRY(lk_describe_data(&self->trainer->training, &self->data));
-  if (self->stored)
+  LK_ALLOCATED(!job->feeding || json_object_set_new(self->data, "fed", json_true()) == 0);
+  if (self->stored && !job->feeding)
+
     LK_TRY(lk_check_data(job->folder, json_object_get(self->stored, "data"), self->data));
   return job->eval_data ? lk_describe_data(&self->trainer->scoring, &self->eval_data) : LK_OK;
 }
@@ -194,7 +240,7 @@ static void set_progress(start *self) {
   lk_trainer *trainer = self->trainer;
   const lk_settings *settings = &self->settings;
   int64_t step = self->origin.step;
-  int64_t per_epoch = lk_steps_per_epoch(&trainer->training.sampler);
+  int64_t per_epoch = self->job.feeding ? 0 : lk_steps_per_epoch(&trainer->training.sampler);
   trainer->has_folder = self->job.folder != NULL;
   trainer->first_step = step;
   trainer->scaler = lk_loss_scaler_for(settings);
@@ -224,7 +270,7 @@ static lk_status prepare_saving(lk_trainer *trainer) {
   const lk_progress *progress = &trainer->progress;
   int64_t every = engine->settings.checkpoint_every;
   if (!trainer->has_folder || progress->finished || every <= 0 ||
-      (progress->step / every + 1) * every >= progress->total_steps)
+      (progress->total_steps && (progress->step / every + 1) * every >= progress->total_steps))
     return LK_OK;
   const lk_target *target = lk_team_target(engine->team, 0);
   int members = target->comm->members;
@@ -241,6 +287,8 @@ static lk_status set_up(start *self) {
   lk_world *world = self->world;
   LK_TRY(lk_world_agree(world, find_origin(self)));
   LK_TRY(spread_origin(self));
+  LK_TRY(take_example(self));
+
   LK_TRY(lk_world_agree(world, gather_job(self)));
   LK_TRY(lk_world_agree(world, check_tasks(self)));
   LK_TRY(lk_world_agree(world, check_data(self)));
@@ -284,6 +332,8 @@ void lk_trainer_destroy(lk_trainer *trainer) {
   lk_saver_close(&trainer->saver);
   lk_run_close(&trainer->run);
   lk_engine_close(&trainer->engine);
+  lk_feeder_close(&trainer->feeder);
+  lk_fetches_close(&trainer->fetches);
   lk_data_destroy(trainer->own_data);
   lk_data_destroy(trainer->own_eval_data);
   free(trainer);

@@ -5,6 +5,7 @@
 #include "ops/ops.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 static lk_binding binding_of(const lk_task *task, const lk_feed *feed, const lk_step_size *size) {
   lk_binding binding = {feed->name, {feed->type, NULL}};
@@ -17,8 +18,8 @@ static lk_binding binding_of(const lk_task *task, const lk_feed *feed, const lk_
   return binding;
 }
 
-lk_status lk_build_forward(const lk_task *task, const lk_step_size *size, lk_arena *arena,
-                           lk_graph **out) {
+static lk_status specialize(const lk_task *task, lk_graph model, const lk_step_size *size,
+                            lk_arena *arena, lk_graph **out) {
   int64_t rows = size->share.rows;
   LK_REQUIRE(!task->fixed_rows || rows == task->fixed_rows,
              "the model was exported for batches of exactly %" PRId64
@@ -30,12 +31,17 @@ lk_status lk_build_forward(const lk_task *task, const lk_step_size *size, lk_are
   LK_ALLOCATED(bindings);
   for (int i = 0; i < task->input_count; i++)
     bindings[i] = binding_of(task, &task->inputs[i], size);
-  lk_graph model = *task->model;
+
   model.share = size->share;
   return lk_specialize(&model, task->input_count, bindings, task->mode == LK_TRAINING, arena, out);
 }
 
-/* Updates of running statistics come first, and the model's outputs after them. */
+lk_status lk_build_forward(const lk_task *task, const lk_step_size *size, lk_arena *arena,
+                           lk_graph **out) {
+  return specialize(task, *task->model, size, arena, out);
+}
+
+/* Updates of running statistics and a frontend's fetches come before the model's output. */
 static lk_value first_output(const lk_graph *forward) {
   return forward->results[forward->result_count - 1].value;
 }
@@ -118,7 +124,7 @@ static void add_terms(const lk_task *task, lk_graph *g) {
 }
 
 /* The seed is 1 / the global count of terms, so the replicas' gradients just add up. */
-static lk_status add_gradients(lk_graph *g) {
+static lk_status add_gradients(lk_graph *g, const lk_fetches *fetches) {
   lk_value loss = first_output(g);
   lk_value *weights = lk_graph_alloc(g, (size_t)g->weight_count, 2 * sizeof *weights);
   LK_ALLOCATED(weights);
@@ -133,25 +139,38 @@ static lk_status add_gradients(lk_graph *g) {
   for (int i = 0; i < g->weight_count; i++)
     if (gradients[i])
       lk_graph_add_result(g, (lk_result){.value = gradients[i], .role = LK_GRADIENT, .weight = i});
+  for (int i = 0; fetches && i < fetches->count; i++) {
+    int weight = fetches->items[i].gradient_of;
+    if (weight >= 0 && gradients[weight]) fetch(g, fetches->items[i].name, gradients[weight]);
+  }
+
   return lk_graph_status(g);
 }
 
-static lk_status mark_dropouts(const lk_task *task, lk_graph *forward, lk_step_size size) {
+static lk_status mark_dropouts(const lk_task *task, const lk_graph *model, lk_graph *forward,
+                               lk_step_size size) {
   if (forward->random_streams == 0 || task->fixed_rows) return LK_OK;
   lk_arena scratch = {0};
   lk_graph *doubled = NULL;
   size.share = (lk_batch_share){0, 2 * size.share.rows, 2 * size.share.total};
-  lk_status status = lk_build_forward(task, &size, &scratch, &doubled);
+  lk_status status = specialize(task, *model, &size, &scratch, &doubled);
   if (status == LK_OK) lk_mark_growing_dropouts(forward, doubled);
   lk_arena_free(&scratch);
   /* A model that cannot take twice the rows has nothing that grows with them. */
   return status == LK_INVALID ? LK_OK : status;
 }
 
+static bool is_term(const lk_result *result) {
+  return result->role == LK_FETCHED &&
+         (strcmp(result->name, LK_LOSS_RESULT) == 0 || strcmp(result->name, LK_HITS_RESULT) == 0);
+}
+
 lk_status lk_build_step(const lk_task *task, const lk_step_size *size, lk_arena *arena,
                         lk_graph **out) {
-  LK_TRY(lk_build_forward(task, size, arena, out));
-  LK_TRY(mark_dropouts(task, *out, *size));
+  lk_graph model = *task->model;
+  if (task->fetches) LK_TRY(lk_add_fetched_values(task->fetches, task->source, &model, arena));
+  LK_TRY(specialize(task, model, size, arena, out));
+  LK_TRY(mark_dropouts(task, &model, *out, *size));
   LK_TRY(lk_sum_globally(out, task->model, task->global_sums));
   LK_TRY(lk_place_masks(out));
   if (task->set_count) LK_TRY(lk_measure_real_rows(*out));
@@ -160,7 +179,8 @@ lk_status lk_build_step(const lk_task *task, const lk_step_size *size, lk_arena 
   lk_graph *g = *out;
   lk_graph_scope(g, "loss");
   for (int i = 0; task->mode != LK_PREDICTING && i < g->result_count; i++)
-    if (g->results[i].role == LK_FETCHED)
+    if (is_term(&g->results[i]))
+
       g->results[i].value = lk_reduce_sum(g, g->results[i].value, 0, NULL, false);
-  return task->mode == LK_TRAINING ? add_gradients(g) : lk_graph_status(g);
+  return task->mode == LK_TRAINING ? add_gradients(g, task->fetches) : lk_graph_status(g);
 }

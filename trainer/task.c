@@ -10,8 +10,8 @@ typedef struct checker {
   lk_task *task;
   const lk_data *data;
   lk_text faults;
-  bool lacks_array;
-  const char *first_array; /* The one that set the sample count. */
+  bool lacks_array, is_rebinding;
+  lk_path first_array; /* The one that set the sample count. */
 } checker;
 
 static void note(checker *self, lk_status status) {
@@ -27,16 +27,18 @@ static lk_status find_array(checker *self, const char *name, const lk_tensor **o
   LK_REQUIRE(shape->rank > 0 && shape->dims[0] > 0, "'%s' is %s, and so has no samples", name,
              LK_SHOW(*shape));
   *out = &array->tensor;
-  self->task->fingerprint = lk_fingerprint(*out, self->task->fingerprint);
+  if (!self->is_rebinding) self->task->fingerprint = lk_fingerprint(*out, self->task->fingerprint);
   return LK_OK;
 }
 
 static lk_status count_samples(checker *self, const char *name, int64_t count) {
   int64_t *samples = &self->task->sampler.samples;
-  if (!self->first_array) *samples = count;
-  if (!self->first_array) self->first_array = name;
+  if (!self->first_array.text[0]) {
+    *samples = count;
+    self->first_array = lk_path_of("%s", name);
+  }
   LK_REQUIRE(count == *samples, "'%s' has %" PRId64 " samples, but '%s' has %" PRId64, name, count,
-             self->first_array, *samples);
+             self->first_array.text, *samples);
   return LK_OK;
 }
 
@@ -145,7 +147,7 @@ static lk_status bind_offsets(checker *self, lk_arena *arena) {
     const char *name = lk_arena_format(arena, "%.*s", (int)stem, node->name);
     task->sets = lk_arena_grow(arena, task->sets, (size_t)task->set_count, sizeof *task->sets);
     LK_ALLOCATED(name && task->sets);
-    task->sets[task->set_count] = (lk_sequence_set){.name = name};
+    task->sets[task->set_count] = (lk_sequence_set){.name = name, .is_one_batch = task->is_fed};
     note(self, bind_sequences(self, node->name, &task->sets[task->set_count++]));
   }
   return report(self);
@@ -209,14 +211,7 @@ static const char *source_input(const lk_graph *g, lk_value value) {
   return node->op == &lk_op_input ? node->name : NULL;
 }
 
-static lk_status check_integer_input(const lk_feed *feed, const lk_graph *forward) {
-  lk_dtype dtype = feed->type.dtype;
-  bool is_signed = dtype == LK_I8 || dtype == LK_I16 || dtype == LK_I32 || dtype == LK_I64;
-  double span = dtype == LK_BOOL ? 2 : ldexp(1, 8 * (int)lk_dtype_size(dtype) - is_signed);
-  if (feed->array->type.dtype != dtype)
-    LK_TRY(check_values(feed->name, feed->array,
-                        (bounds){is_signed ? -span : 0, span - 1, true, NULL},
-                        lk_path_of("the model takes %s", lk_dtype_name(dtype)).text));
+static int64_t shortest_table(const lk_feed *feed, const lk_graph *forward) {
   int64_t rows = INT64_MAX;
   for (int i = 0; i < forward->node_count; i++) {
     const lk_node *node = forward->nodes[i];
@@ -224,14 +219,30 @@ static lk_status check_integer_input(const lk_feed *feed, const lk_graph *forwar
     if (source && strcmp(source, feed->name) == 0)
       rows = LK_MIN(rows, lk_dim(forward, node->inputs[0], node->attrs.axis));
   }
-  if (rows == INT64_MAX) return LK_OK;
+  return rows == INT64_MAX ? 0 : rows;
+}
+
+static lk_status check_integer_input(const lk_feed *feed) {
+  lk_dtype dtype = feed->type.dtype;
+  bool is_signed = dtype == LK_I8 || dtype == LK_I16 || dtype == LK_I32 || dtype == LK_I64;
+  double span = dtype == LK_BOOL ? 2 : ldexp(1, 8 * (int)lk_dtype_size(dtype) - is_signed);
+  if (feed->array->type.dtype != dtype)
+    LK_TRY(check_values(feed->name, feed->array,
+                        (bounds){is_signed ? -span : 0, span - 1, true, NULL},
+                        lk_path_of("the model takes %s", lk_dtype_name(dtype)).text));
+  int64_t rows = feed->table_rows;
+  if (rows == 0) return LK_OK;
   return check_values(feed->name, feed->array,
                       (bounds){(double)-rows, (double)(rows - 1), true, NULL},
                       lk_path_of("it indexes a table of %" PRId64 " rows", rows).text);
 }
 
-static lk_status check_labels(checker *self, const lk_targets *targets) {
+static lk_status check_labels(checker *self) {
   lk_task *task = self->task;
+  const lk_targets *targets = &task->wanted;
+  /* Any process's share of any batch may. */
+  task->ignores_labels |= task->is_fed && targets->classes;
+
   LK_TRY(count_rows(self, "label", task->labels, task->output_sets[0]));
   const lk_shape *shape = &task->labels->type.shape;
   lk_shape wanted = squeezed(&targets->shape, 0);
@@ -250,20 +261,26 @@ static lk_status check_labels(checker *self, const lk_targets *targets) {
                       "a target must be finite");
 }
 
+static lk_status check_arrays(checker *self) {
+  lk_task *task = self->task;
+  if (task->labels) note(self, check_labels(self));
+  for (int i = 0; self->data && i < task->input_count; i++)
+    if (!lk_is_float(task->inputs[i].type.dtype)) note(self, check_integer_input(&task->inputs[i]));
+  return report(self);
+}
+
 static lk_status check_contents(checker *self, int replicas, lk_arena *arena, lk_arena *scratch) {
   lk_task *task = self->task;
-  lk_graph *forward = NULL;
-  LK_TRY(lk_probe_model(task, replicas, arena, scratch, &forward));
-  lk_targets targets = {0};
-  if (task->mode != LK_PREDICTING) LK_TRY(lk_targets_of(task, forward, &targets));
-  task->targets = lk_elements(&targets.shape);
-  if (task->labels) note(self, check_labels(self, &targets));
-  for (int i = 0; self->data && i < task->input_count; i++)
-    if (!lk_is_float(task->inputs[i].type.dtype))
-      note(self, check_integer_input(&task->inputs[i], forward));
-  LK_TRY(report(self));
+  lk_graph *graph = NULL;
+  LK_TRY(lk_probe_model(task, replicas, arena, scratch, &graph));
+  if (task->mode != LK_PREDICTING) LK_TRY(lk_targets_of(task, graph, &task->wanted));
+  task->targets = lk_elements(&task->wanted.shape);
+  for (lk_feed *feed = task->inputs; feed < task->inputs + task->input_count; feed++)
+    feed->table_rows = shortest_table(feed, graph);
+  LK_TRY(check_arrays(self));
   lk_step_size size = lk_probe_size(task, 0);
-  return lk_build_step(task, &size, scratch, &forward);
+  LK_TRY(lk_build_step(task, &size, scratch, &graph));
+  return task->fetches ? lk_describe_fetches(task->fetches, graph) : LK_OK;
 }
 
 /* A loss looks at the first output alone. */
@@ -284,7 +301,7 @@ lk_status lk_task_init(lk_task *task, const lk_data *data, int replicas, lk_aren
                                                : (settings->batch + settings->accumulate - 1) /
                                                      settings->accumulate,
                                .seed = (uint64_t)settings->seed,
-                               .shuffles = trains && !settings->no_shuffle};
+                               .shuffles = trains && !settings->no_shuffle && !task->is_fed};
 
   LK_TRY(lk_adopt_data(task, data, arena));
   checker self = {.task = task, .data = task->data};
@@ -295,4 +312,26 @@ lk_status lk_task_init(lk_task *task, const lk_data *data, int replicas, lk_aren
   lk_status status = check_contents(&self, replicas, arena, &scratch);
   lk_arena_free(&scratch);
   return status;
+}
+
+static lk_status rebind_input(checker *self, lk_feed *feed) {
+  if (feed->set && lk_sequences_name_length(feed->name)) {
+    feed->array = feed->set->offsets;
+    return LK_OK;
+  }
+  LK_TRY(find_array(self, feed->name, &feed->array));
+  return count_rows(self, feed->name, feed->array, feed->set);
+}
+
+lk_status lk_task_rebind(lk_task *task, const lk_data *batch) {
+  checker self = {.task = task, .data = batch, .is_rebinding = true};
+  task->data = batch;
+  for (lk_sequence_set *set = task->sets; set < task->sets + task->set_count; set++)
+    note(&self, bind_sequences(&self, lk_path_of("%s" LK_OFFSETS_ENDING, set->name).text, set));
+  LK_TRY(report(&self));
+  for (int i = 0; i < task->input_count; i++)
+    note(&self, rebind_input(&self, &task->inputs[i]));
+  if (task->labels) note(&self, bind_labels(&self));
+  LK_TRY(report(&self));
+  return check_arrays(&self);
 }

@@ -5,6 +5,7 @@
 #include "data/data.h"
 #include "data/sampler.h"
 #include "executor/passes/mixing.h"
+#include "trainer/fetches.h"
 #include "trainer/ragged.h"
 #include "trainer/settings.h"
 
@@ -22,12 +23,24 @@ typedef struct lk_feed {
   lk_type type; /* With any dim 0. */
   const lk_tensor *array;
   const lk_sequence_set *set; /* If it is ragged rows, or their offsets. */
+  int64_t table_rows;         /* Of the shortest table that it indexes, or 0. */
 } lk_feed;
+
+/* What a loss asks of the labels, given the model's first output. */
+typedef struct lk_targets {
+  lk_shape shape; /* Of one sample's, or one ragged row's. */
+  size_t classes; /* 0 unless they are class numbers. */
+} lk_targets;
 
 enum { LK_MAX_RAGGED_INPUTS = 256 };
 
 typedef struct lk_task {
-  const lk_graph *model;
+  /* Its maker's wishes. */
+  bool is_fed;         /* Its data is one batch, and changes with each step. */
+  bool is_repeat;      /* Its notices have been given for another. */
+  lk_fetches *fetches; /* May be NULL. */
+
+  const lk_graph *source, *model; /* As it was given, and as the task has adapted it. */
   const lk_settings *settings;
   lk_mode mode;
   json_t *classes; /* The names of images' classes, by number. The first task with any fills it. */
@@ -42,8 +55,9 @@ typedef struct lk_task {
   lk_feed *inputs;
   const lk_tensor *labels; /* NULL if the loss needs none. */
   bool ignores_labels;     /* Whether any is LK_IGNORED_LABEL. */
-  size_t targets;          /* The loss's terms per sample, or per row of ragged labels. */
-  uint64_t fingerprint;    /* Of the arrays that it reads. */
+  lk_targets wanted;
+  size_t targets;       /* The loss's terms per sample, or per row of ragged labels. */
+  uint64_t fingerprint; /* Of the arrays that it reads. */
 
   int set_count;
   lk_sequence_set *sets;
@@ -63,9 +77,12 @@ typedef struct lk_step_size {
   const lk_extent *extents; /* Per sequence set. */
 } lk_step_size;
 
-/* Fills in a task whose first four fields are set, for `replicas` in the job. Without data, it
+/* Fills in a task that is set up to `classes`, for `replicas` in the job. Without data, it
  * only has shapes. Reports what is wrong with all the arrays at once. */
 lk_status lk_task_init(lk_task *task, const lk_data *data, int replicas, lk_arena *arena);
+
+/* Gives a fed task another batch, of the shapes that it was made for but for axis 0. */
+lk_status lk_task_rebind(lk_task *task, const lk_data *batch);
 
 /* For task.c, from sources.c: sets task->data, with any text or images as arrays. */
 lk_status lk_adopt_data(lk_task *task, const lk_data *data, lk_arena *arena);
@@ -89,11 +106,6 @@ lk_status lk_probe_model(lk_task *task, int replicas, lk_arena *arena, lk_arena 
 lk_status lk_build_forward(const lk_task *task, const lk_step_size *size, lk_arena *arena,
                            lk_graph **out);
 
-/* What a loss asks of the labels, given the model's first output. */
-typedef struct lk_targets {
-  lk_shape shape; /* Of one sample's, or one ragged row's. */
-  size_t classes; /* 0 unless they are class numbers. */
-} lk_targets;
 lk_status lk_targets_of(const lk_task *task, const lk_graph *forward, lk_targets *out);
 
 /* The whole local step: for training, with the sum of the losses and the gradients as results. */

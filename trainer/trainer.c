@@ -2,6 +2,7 @@
 #include "trainer/trainer.h"
 
 #include <inttypes.h>
+#include <lockstep/feeding.h>
 #include <math.h>
 
 static const double seconds_between_checkpoints = 300;
@@ -24,7 +25,7 @@ static bool reached_stop(const lk_trainer *trainer) {
 }
 
 static bool reached_end(const lk_trainer *trainer) {
-  return trainer->progress.step >= trainer->progress.total_steps;
+  return trainer->progress.total_steps && trainer->progress.step >= trainer->progress.total_steps;
 }
 
 bool lk_trainer_is_finished(const lk_trainer *trainer) {
@@ -49,14 +50,16 @@ static lk_status record(lk_trainer *trainer, lk_status (*write)(lk_run *, const 
   return lk_world_agree(trainer->engine.world, status);
 }
 
-static lk_status train_batch(lk_trainer *trainer, lk_batch_job *job) {
+static lk_status train_batch(lk_trainer *trainer, const lk_task *task, lk_batch_job *job) {
   lk_progress *progress = &trainer->progress;
   const lk_settings *settings = &trainer->engine.settings;
   if (trainer->step_began == 0) trainer->step_began = lk_seconds();
   lk_world_begin_step(trainer->engine.world, progress->step + 1);
   /* A step that overflows uses up its samples, but the schedule and Adam's count hold still. */
   int64_t updates = progress->step - trainer->scaler.skipped_steps;
-  *job = (lk_batch_job){.task = &trainer->training,
+  *job = (lk_batch_job){.task = task,
+                        .take_results = trainer->fetches.count ? lk_fetches_take : NULL,
+                        .context = &trainer->fetches,
                         .index = progress->step,
                         .update = updates + 1,
                         .rate = lk_scheduled_rate(settings, updates, progress->total_steps),
@@ -67,7 +70,9 @@ static lk_status train_batch(lk_trainer *trainer, lk_batch_job *job) {
   job->totals[LK_SAVE_VOTES] = settings->checkpoint_every == LK_UNDECIDED &&
                                lk_seconds() - trainer->saved_at > seconds_between_checkpoints;
   job->totals[LK_SAVED_VOTES] = lk_saver_is_done(&trainer->saver);
+  lk_fetches_reset(&trainer->fetches);
   LK_TRY(lk_context(lk_engine_run(&trainer->engine, job), "step %" PRId64, progress->step + 1));
+  LK_TRY(lk_fetches_join(&trainer->fetches, trainer->engine.world, job->loss_scale));
 
   double loss = job->totals[LK_LOSS_SUM] / LK_MAX(job->totals[LK_TARGET_COUNT], 1);
   if (!isfinite(loss))
@@ -81,7 +86,7 @@ static lk_status train_batch(lk_trainer *trainer, lk_batch_job *job) {
       .step = progress->step + 1,
       .total_steps = progress->total_steps,
       .saved_step = progress->saved_step,
-      .samples = (int64_t)lk_range_size(lk_batch_at(&trainer->training.sampler, job->index).places),
+      .samples = (int64_t)lk_range_size(lk_batch_at(&task->sampler, job->index).places),
       .loss = loss,
       .learning_rate = job->rate,
       .step_ms = 1e3 * (now - trainer->step_began),
@@ -121,7 +126,9 @@ static lk_status try_weights(lk_trainer *trainer, bool *are_good) {
 static lk_status save(lk_trainer *trainer, bool in_background) {
   lk_save request = {.step = trainer->progress.step, .in_background = in_background};
   LK_TRY(try_weights(trainer, &request.displaces_older));
-  lk_batch next = lk_batch_at(&trainer->training.sampler, request.step);
+  lk_batch next = {0};
+  if (!trainer->training.is_fed) next = lk_batch_at(&trainer->training.sampler, request.step);
+
   json_t *scaler = lk_loss_scaler_to_json(&trainer->scaler);
   if (scaler || !trainer->scaler.is_on)
     request.state =
@@ -147,11 +154,16 @@ static lk_status tend_checkpoints(lk_trainer *trainer, const lk_batch_job *job, 
   return LK_OK;
 }
 
-static lk_status take_step(lk_trainer *trainer) {
+static lk_status take_step(lk_trainer *trainer, const lk_task *task) {
   lk_progress *progress = &trainer->progress;
   lk_batch_job job = {0};
-  if (!trainer->owes_evaluation) LK_TRY(train_batch(trainer, &job));
-  bool stops = job.totals[LK_STOP_VOTES] > 0;
+  bool stops = false;
+  /* A batch that is fed must not go unused. */
+  if (task->is_fed && trainer->owes_evaluation) LK_TRY(evaluate(trainer, &stops));
+  bool trains = !trainer->owes_evaluation && !lk_trainer_is_finished(trainer);
+  if (trains) LK_TRY(train_batch(trainer, task, &job));
+  stops |= job.totals[LK_STOP_VOTES] > 0;
+
   if (trainer->owes_evaluation && !stops) LK_TRY(evaluate(trainer, &stops));
   progress->finished = lk_trainer_is_finished(trainer);
   stops &= !progress->finished;
@@ -175,11 +187,8 @@ static void explain_end(lk_trainer *trainer, lk_status status) {
                    trainer->saver.saved_step);
 }
 
-lk_status lk_trainer_step(lk_trainer *trainer) {
+static lk_status conclude(lk_trainer *trainer, lk_status status) {
   lk_progress *progress = &trainer->progress;
-  LK_REQUIRE(!trainer->has_failed && !progress->finished,
-             "this trainer has ended, and takes no more steps");
-  lk_status status = take_step(trainer);
   trainer->has_failed = status != LK_OK;
   if (status != LK_OK) explain_end(trainer, status);
   progress->saved = trainer->saver.saved_step != progress->saved_step;
@@ -187,13 +196,42 @@ lk_status lk_trainer_step(lk_trainer *trainer) {
   return status;
 }
 
-lk_status lk_trainer_read(lk_trainer *trainer, const char *name, float *out, size_t count) {
-  lk_engine *engine = &trainer->engine;
-  int weight = lk_find_weight(engine->model, name);
-  LK_REQUIRE(weight >= 0, "the model has no parameter or buffer '%s'", name);
-  const lk_shape *shape = &engine->model->weights[weight].shape;
-  LK_REQUIRE(count == lk_elements(shape), "'%s' is %s, which is not %zu elements", name,
-             LK_SHOW(*shape), count);
-  return lk_world_agree(
-      engine->world, lk_state_read(&engine->state, weight, LK_MASTER, (lk_range){0, count}, out));
+static lk_status require_going(const lk_trainer *trainer) {
+  LK_REQUIRE(!trainer->has_failed && !trainer->progress.finished,
+             "this trainer has ended, and takes no more steps");
+  return LK_OK;
+}
+
+lk_status lk_trainer_step(lk_trainer *trainer) {
+  LK_TRY(require_going(trainer));
+  LK_REQUIRE(!trainer->training.is_fed, "this trainer takes its batches from lk_trainer_feed()");
+  return conclude(trainer, take_step(trainer, &trainer->training));
+}
+
+lk_status lk_trainer_feed(lk_trainer *trainer, const lk_data *batch) {
+  LK_TRY(require_going(trainer));
+  LK_REQUIRE(trainer->training.is_fed,
+             "this trainer draws its own batches: set the job's `feeding`");
+  const lk_task *task = NULL;
+  lk_status status = lk_feeder_take(&trainer->feeder, &trainer->engine, batch, &task);
+  if (status == LK_INVALID || status == LK_UNSUPPORTED) return status;
+  return conclude(trainer, status == LK_OK ? take_step(trainer, task) : status);
+}
+
+lk_status lk_trainer_run(lk_trainer *trainer, lk_step_callback *callback, void *context) {
+  while (!trainer->progress.finished) {
+    LK_TRY(lk_trainer_step(trainer));
+    if (callback) callback(trainer, &trainer->progress, context);
+  }
+  return LK_OK;
+}
+
+lk_status lk_trainer_save(lk_trainer *trainer) {
+  LK_REQUIRE(trainer->has_folder, "this job has no run folder to save in");
+  if (trainer->progress.step == trainer->saver.saved_step) return LK_OK;
+  LK_REQUIRE(!trainer->has_failed, "this trainer has failed, so its state is not fit to be saved");
+  lk_status status = lk_saver_finish(&trainer->saver);
+  if (status == LK_OK && trainer->progress.step > trainer->saver.saved_step)
+    status = save(trainer, false);
+  return conclude(trainer, status);
 }

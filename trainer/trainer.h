@@ -2,6 +2,7 @@
 #define LK_TRAINER_TRAINER_H
 
 #include "trainer/engine.h"
+#include "trainer/feeder.h"
 #include "trainer/loss_scaler.h"
 #include "trainer/saver.h"
 
@@ -12,6 +13,8 @@ struct lk_trainer {
   lk_task training, scoring; /* `scoring` has no model if there is nothing to evaluate on. */
   lk_task trial; /* With --keep 1, it scores the weights before they displace the older ones. */
   lk_data *own_data, *own_eval_data;
+  lk_feeder feeder;
+  lk_fetches fetches;
   bool has_folder;
   lk_run run; /* Open on rank 0 alone. */
   lk_saver saver;

@@ -9,16 +9,16 @@
  * batch before. A batch that does not suit the model gives LK_INVALID and takes no step, and the
  * trainer goes on. Collective.
  *
- * Without the setting "steps" the run has no end, so `total_steps` is 0 and the schedule must be
- * constant; save it with lk_trainer_save(). After a resume, go on from the batch that follows the
- * progress's `step`. */
+ * Without the setting "steps" the run has no end, so `total_steps` is 0 and the schedule cannot be
+ * cosine or linear; save it with lk_trainer_save(). After a resume, go on from the batch that
+ * follows the progress's `step`. */
 LK_API LK_MUST_USE lk_status lk_trainer_feed(lk_trainer *trainer, const lk_data *batch);
 
 /* What the last step computed for one of the job's `fetches`. It lasts until the next step.
  *
  * A value with the samples on axis 0 has those of this process, in order. "NAME.grad" is the
  * gradient of the global batch's loss by the parameter NAME, before clipping. Any other value is
- * as this process's first replica had it in the step's last part. Not collective. */
+ * as the replica with this process's first sample had it. Not collective. */
 LK_API LK_MUST_USE lk_status lk_trainer_fetch(const lk_trainer *trainer, const char *name,
                                               lk_array_view *out);
 
