@@ -6,6 +6,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#define XXH_STATIC_LINKING_ONLY
 #include <xxhash.h>
 
 lk_status lk_json_parse(const void *text, size_t bytes, const char *path, json_t **out) {
@@ -29,7 +30,15 @@ bool lk_json_is_hash(const json_t *value, uint64_t hash) {
 
 uint64_t lk_checksum(lk_mapping file) {
   LK_DOING(LK_FILING, "a read from the disk");
-  return XXH3_64bits(file.data, file.bytes);
+  enum { PIECE_BYTES = 4 << 20 };
+  XXH3_state_t hash;
+  XXH3_64bits_reset(&hash);
+  for (size_t done = 0; done < file.bytes; done += PIECE_BYTES) {
+    lk_mapping piece = {file.data + done, LK_MIN(file.bytes - done, PIECE_BYTES), file.is_file};
+    XXH3_64bits_update(&hash, piece.data, piece.bytes);
+    lk_drop_pages(piece);
+  }
+  return XXH3_64bits_digest(&hash);
 }
 
 lk_status lk_require_checksum(const json_t *stored, lk_mapping file, const char *path) {

@@ -2,6 +2,7 @@
 
 #include "runtime/file.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
 #include <sys/mman.h>
@@ -10,9 +11,9 @@
 
 enum { HUGE_PAGE = 2 << 20 };
 
-/* MADV_COLLAPSE, which older C libraries do not name. Since Linux 6.1 it gives shared memory huge
- * pages even where transparent ones are off for it. */
-enum { ADVICE_COLLAPSE = 25 };
+/* Older C libraries do not name these. Linux has the first since 5.14. Since 6.1 the second gives
+ * shared memory huge pages, even where transparent ones are off for it. */
+enum { ADVICE_POPULATE_WRITE = 23, ADVICE_COLLAPSE = 25 };
 
 size_t lk_shared_size(size_t bytes) {
   return bytes < HUGE_PAGE ? LK_MAX(bytes, 1) : lk_round_up(bytes, HUGE_PAGE);
@@ -37,13 +38,22 @@ static void *map_aligned(int descriptor, size_t bytes) {
 }
 
 /* Collapsing fills a huge page's holes, but wants one small page to be there. It is only a hint. */
-static void prefer_huge_pages(int descriptor, size_t bytes) {
-  char *memory = bytes >= HUGE_PAGE ? map_aligned(descriptor, bytes) : NULL;
-  if (!memory) return;
+static void prefer_huge_pages(char *memory, size_t bytes) {
+  if (bytes < HUGE_PAGE) return;
   for (size_t offset = 0; offset < bytes; offset += HUGE_PAGE)
-    if (fallocate(descriptor, 0, (off_t)offset, 1) == 0) memory[offset] = 0;
+    madvise(memory + offset, 1, ADVICE_POPULATE_WRITE);
   madvise(memory, bytes, ADVICE_COLLAPSE);
-  munmap(memory, bytes);
+}
+
+lk_status lk_shared_fill(void *memory, size_t bytes, lk_range part) {
+  size_t begin = LK_MIN(lk_round_up(part.begin, HUGE_PAGE), lk_shared_size(bytes));
+  size_t end = LK_MIN(lk_round_up(part.end, HUGE_PAGE), lk_shared_size(bytes));
+  if (begin == end) return LK_OK;
+  prefer_huge_pages((char *)memory + begin, end - begin);
+  /* An older system does not know the advice, and hands out each page at its first use. */
+  if (madvise((char *)memory + begin, end - begin, ADVICE_POPULATE_WRITE) == 0 || errno == EINVAL)
+    return LK_OK;
+  return lk_fail(LK_NO_MEMORY, "cannot reserve %zu MiB of shared memory", bytes >> 20);
 }
 
 lk_status lk_shared_create(size_t bytes, lk_shared_handle *out) {
@@ -54,9 +64,7 @@ lk_status lk_shared_create(size_t bytes, lk_shared_handle *out) {
   struct stat facts;
   /* Asking for more than there is would not fail, but wake the out-of-memory killer. */
   bool fits = bytes / (size_t)sysconf(_SC_PAGESIZE) < (size_t)sysconf(_SC_PHYS_PAGES);
-  bool sized = fits && fstat(descriptor, &facts) == 0 && ftruncate(descriptor, (off_t)bytes) == 0;
-  if (sized) prefer_huge_pages(descriptor, bytes);
-  if (!sized || fallocate(descriptor, 0, 0, (off_t)bytes) != 0) {
+  if (!fits || fstat(descriptor, &facts) != 0 || ftruncate(descriptor, (off_t)bytes) != 0) {
     close(descriptor);
     return lk_fail(LK_NO_MEMORY, "cannot reserve %zu MiB of shared memory", bytes >> 20);
   }

@@ -99,4 +99,9 @@ lk_status lk_world_sum_leaders(lk_world *world, double *values, size_t count);
 lk_status lk_world_share(lk_world *world, size_t bytes, void **out);
 void lk_world_unshare(const lk_world *world, void *memory, size_t bytes);
 
+/* The same in two steps, for memory that should take no room before it is needed. Each process
+ * fills its share of `part`. */
+lk_status lk_world_share_unfilled(lk_world *world, size_t bytes, void **out);
+lk_status lk_world_fill(lk_world *world, void *memory, size_t bytes, lk_range part);
+
 #endif

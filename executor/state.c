@@ -13,11 +13,15 @@ static size_t copies_of(const lk_state_layout *layout, lk_region region, int mem
   return per_member ? (size_t)members : 1;
 }
 
+size_t lk_region_bytes(const lk_state_layout *layout, lk_region region, int members) {
+  return layout->bytes[region] * copies_of(layout, region, members);
+}
+
 /* Where `region` starts in the block; for LK_REGION_COUNT, where the block ends. */
 static size_t start_of(const lk_state_layout *layout, lk_region region, int members) {
   size_t start = 0;
   for (lk_region before = LK_UNTRAINED; before < region; before++)
-    start += layout->bytes[before] * copies_of(layout, before, members) + STAGGER;
+    start += lk_region_bytes(layout, before, members) + STAGGER;
   return start;
 }
 
@@ -43,10 +47,23 @@ static lk_status reserve_blocks(lk_state *state) {
     lk_device *device = lk_state_device(state, replica);
     size_t bytes = block_bytes(state, replica);
     if (!device->is_host) LK_TRY(device->alloc(device, bytes, &block));
-    if (device->is_host && replica == 0) LK_TRY(lk_world_share(state->world, bytes, &block));
+    if (device->is_host && replica == 0)
+      LK_TRY(lk_world_share_unfilled(state->world, bytes, &block));
     state->blocks[replica] = block;
   }
   return LK_OK;
+}
+
+static lk_status fill_regions(const lk_state *state, lk_region first, lk_region end) {
+  if (!lk_state_device(state, 0)->is_host) return LK_OK;
+  int members = comm_of(state, 0)->members;
+  lk_range part = {start_of(state->layouts, first, members),
+                   start_of(state->layouts, end, members)};
+  return lk_world_fill(state->world, state->blocks[0], block_bytes(state, 0), part);
+}
+
+lk_status lk_state_fill_gradients(const lk_state *state) {
+  return fill_regions(state, LK_GRADIENTS, LK_REGION_COUNT);
 }
 
 int lk_state_first_shard(const lk_state *state) {
@@ -74,6 +91,7 @@ lk_status lk_state_reserve(lk_state *state) {
       lk_world_agree(world, has_room ? LK_OK : lk_fail(LK_NO_MEMORY, "out of memory"));
   if (status == LK_OK && has_room) status = find_shard_ranks(state, firsts);
   if (status == LK_OK && has_room) status = lk_world_agree(world, reserve_blocks(state));
+  if (status == LK_OK && has_room) status = fill_regions(state, LK_UNTRAINED, LK_GRADIENTS);
   free(firsts);
   return lk_context(status, "reserving the weights, gradients and optimizer state");
 }

@@ -17,11 +17,15 @@ typedef struct lk_state {
   int *shard_ranks; /* On rank 0: who has each run of `replicas` shards. */
 } lk_state;
 
-/* The size of a group's block. */
+/* The size of a group's block, and of one region in it. */
 size_t lk_state_bytes(const lk_state_layout *layout, int members);
+size_t lk_region_bytes(const lk_state_layout *layout, lk_region region, int members);
 
 /* Collective. Reserves zeroed memory for a state whose first four fields are set. */
 lk_status lk_state_reserve(lk_state *state);
+/* Collective. On the host, gradients take no room until this call or their first use. So each
+ * process can hold its copy of the model's first weights in their stead. */
+lk_status lk_state_fill_gradients(const lk_state *state);
 /* Accepts a state that has none. */
 void lk_state_release(lk_state *state);
 

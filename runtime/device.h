@@ -23,6 +23,8 @@ struct lk_device {
   void *self; /* The backend's own. */
   /* Refuses `bytes` more than the device has left, and says how much that is. */
   lk_status (*require_room)(lk_device *, size_t bytes);
+  /* Optional: what is in use now, by any program, with the room that require_room() keeps free. */
+  lk_status (*taken_bytes)(lk_device *, size_t *out);
   /* Zeroed memory. Releasing accepts NULL. */
   lk_status (*alloc)(lk_device *, size_t bytes, void **out);
   void (*release)(lk_device *, void *memory, size_t bytes);

@@ -51,7 +51,7 @@ static lk_status map_descriptor(int descriptor, const char *path, lk_mapping *ou
   LK_REQUIRE(facts.st_size > 0, "%s is empty", path);
   void *data = mmap(NULL, (size_t)facts.st_size, PROT_READ, MAP_PRIVATE, descriptor, 0);
   if (data == MAP_FAILED) return lk_fail_errno(LK_NO_MEMORY, "map", path);
-  *out = (lk_mapping){data, (size_t)facts.st_size};
+  *out = (lk_mapping){data, (size_t)facts.st_size, true};
   return LK_OK;
 }
 
@@ -68,6 +68,10 @@ lk_status lk_map_file(const char *path, lk_mapping *out) {
 void lk_unmap(lk_mapping *mapping) {
   if (mapping->data) munmap((void *)mapping->data, mapping->bytes);
   *mapping = (lk_mapping){0};
+}
+
+void lk_drop_pages(lk_mapping mapping) {
+  if (mapping.is_file) madvise((void *)mapping.data, mapping.bytes, MADV_DONTNEED);
 }
 
 void lk_writer_open(lk_writer *writer, const char *path) {

@@ -24,11 +24,16 @@ lk_status lk_fail_errno(lk_status status, const char *action, const char *path);
 typedef struct lk_mapping {
   const unsigned char *data;
   size_t bytes;
+  bool is_file; /* And not bytes that were made or received in memory. */
 } lk_mapping;
 
 /* A file that cannot be read is bad input: LK_INVALID. Unmapping accepts a zeroed mapping. */
 lk_status lk_map_file(const char *path, lk_mapping *out);
 void lk_unmap(lk_mapping *mapping);
+
+/* Leaves the pages read so far to the system's cache, so that they stop counting for this process.
+ * They can still be read. */
+void lk_drop_pages(lk_mapping mapping);
 
 /* Writes beside `path` and renames over it at the end. Errors are sticky until then. */
 typedef struct lk_writer {

@@ -2,6 +2,7 @@
 
 #include "runtime/file.h"
 
+#include <malloc.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -65,4 +66,15 @@ size_t lk_available_memory(void) {
   size_t in_groups = left_in_groups();
   size_t in_old_group = left_in_old_group();
   return LK_MIN(on_host, LK_MIN(in_groups, in_old_group));
+}
+
+lk_resident lk_resident_memory(void) {
+  return (lk_resident){number_in("/proc/self", "status", "RssAnon:", 0) << 10,
+                       number_in("/proc/self", "status", "RssFile:", 0) << 10};
+}
+
+void lk_trim_heap(void) {
+#ifdef __GLIBC__
+  malloc_trim(0);
+#endif
 }

@@ -68,7 +68,8 @@ static void it_lists_every_unsupported_node(void **state) {
 static void it_draws_the_graph_before_and_after_the_passes(void **state) {
   save_job(residual_net(lk_relu), labelled_images(4));
   const char *report = inspect("--replicas 2 --dot @first.dot");
-  assert_string_equal(report, inspect("--replicas 2"));
+  /* The memory comes last, and is in part measured. */
+  assert_memory_equal(report, inspect("--replicas 2"), (size_t)(strstr(report, "mib") - report));
   inspect("--replicas 2 --dot @second.dot");
   const char *drawing = text_of("first.dot");
   assert_string_equal(drawing, text_of("second.dot"));

@@ -223,6 +223,7 @@ static lk_status run_replica(void *context, int replica) {
 }
 
 lk_status lk_engine_run(lk_engine *engine, lk_batch_job *job) {
+  LK_TRY(lk_engine_settle(engine));
   running self = {
       .engine = engine, .job = job, .batch = lk_batch_at(&job->task->sampler, job->index)};
   lk_status status = lk_team_run(engine->team, run_replica, &self);

@@ -2,6 +2,7 @@
 
 #include "checkpoint/safetensors.h"
 #include "ops/quantize.h"
+#include "runtime/host_memory.h"
 #include "trainer/model.h"
 
 #include <fnmatch.h>
@@ -212,6 +213,14 @@ lk_status lk_engine_reserve(lk_engine *engine) {
   return lk_world_agree(engine->world, reserve_workspaces(engine));
 }
 
+lk_status lk_engine_settle(lk_engine *engine) {
+  if (engine->has_settled) return LK_OK;
+  engine->has_settled = true;
+  lk_trim_heap();
+  LK_TRY(lk_world_agree(engine->world, LK_OK));
+  return lk_state_fill_gradients(&engine->state);
+}
+
 /* PyTorch's save_model() keeps a tied tensor under one name, and notes the others as metadata.
  * NULL if the file lacks it. */
 static const char *stored_name(const lk_safetensors *file, const char *name) {
@@ -242,6 +251,7 @@ static lk_status load_weights_file(lk_engine *engine, const lk_safetensors *file
     bool is_range = strstr(wanted, LK_RANGE_SUFFIX) != NULL;
     const char *name = stored_name(file, wanted);
     if (name) LK_TRY(load_weight(engine, i, file, name));
+    lk_drop_pages(file->file);
     if (!name && !is_range) lk_text_add(&absent, ", ", "%s", wanted);
     found += name != NULL;
   }

@@ -57,6 +57,7 @@ typedef struct lk_engine {
   lk_replica *replicas;
   lk_state_layout *layouts; /* Per replica. They differ only in what each holds. */
   lk_state state;
+  bool has_settled;
 } lk_engine;
 
 /* Takes resolved settings. Close it even if opening fails; closing is not collective. */
@@ -82,6 +83,10 @@ lk_status lk_engine_reserve(lk_engine *engine);
 
 /* Fills the state from the graph that the engine was opened with, and then from --weights. */
 lk_status lk_engine_load(lk_engine *engine, const lk_graph *graph);
+
+/* Trades what the start-up has freed for the gradients' memory. Only the first call does anything.
+ */
+lk_status lk_engine_settle(lk_engine *engine);
 
 /* ---- batch.c ---- */
 

@@ -2,11 +2,11 @@
 #include "trainer/engine.h"
 
 #include "checkpoint/checkpoint.h"
-#include "executor/shards.h"
 #include "onnx/lower.h"
 #include "onnx/onnx.h"
 #include "onnx/quantize.h"
 #include "trainer/drawing.h"
+#include "trainer/footprint.h"
 #include "trainer/model.h"
 #include "trainer/run_folder.h"
 
@@ -113,10 +113,17 @@ static json_t *describe_fallback(const lk_handle *handle) {
                    handle->name ? handle->name : "", "output_bytes", (json_int_t)bytes);
 }
 
+/* The last part of the first batch. */
+static const lk_cached_plan *updating_plan(const inspection *self) {
+  const lk_cached_plan *cached = self->engine.replicas[0].plans;
+  while (!cached->duty.updates)
+    cached++;
+  return cached;
+}
+
 static void describe_step(inspection *self) {
   const lk_engine *engine = &self->engine;
-  const lk_replica *replica = &engine->replicas[0];
-  const lk_plan *plan = replica->plans[replica->plan_count - 1].plan;
+  const lk_plan *plan = updating_plan(self)->plan;
   json_t *handles = json_object();
   json_t *slow = json_array();
   for (int i = 0; i < plan->handle_count; i++) {
@@ -140,11 +147,6 @@ static void describe_step(inspection *self) {
   put(self, "slow_fallbacks", slow);
   if (plan->expanded.length) put(self, "run_as_simpler_ops", json_string(plan->expanded.text));
   put(self, "buckets", buckets);
-  put(self, "state_bytes",
-      json_integer((json_int_t)lk_state_bytes(engine->layouts, plan->target->comm->members)));
-  put(self, "checkpoint_copy_bytes",
-      json_integer((json_int_t)lk_shard_copy_bytes(engine->layouts, plan->target->comm->size)));
-  put(self, "workspace_bytes", json_integer((json_int_t)replica->workspace_bytes));
 }
 
 static lk_status describe_run(inspection *self, const char *folder) {
@@ -183,8 +185,7 @@ static lk_status lower_and_capture(lk_graph **graph, const void *context) {
 
 /* A plan keeps no graph, so the described one is compiled again. */
 static lk_status draw_with_step(inspection *self, const char *path) {
-  const lk_replica *replica = &self->engine.replicas[0];
-  const lk_cached_plan *cached = &replica->plans[replica->plan_count - 1];
+  const lk_cached_plan *cached = updating_plan(self);
   lk_graph *step = NULL;
   lk_graph *lowered = NULL;
   lk_plan *plan = NULL;
@@ -197,13 +198,23 @@ static lk_status draw_with_step(inspection *self, const char *path) {
   return lk_draw_graphs(self->engine.model, lowered, path);
 }
 
+/* The graphs go first, as they do before a job's first step. */
+static lk_status describe_memory(inspection *self, const lk_data *data) {
+  lk_graph_destroy(self->adapted);
+  lk_graph_destroy(self->loaded);
+  self->graph = self->adapted = self->loaded = NULL;
+  bool resumes = json_object_get(self->report, "checkpoints") != NULL;
+  return lk_predict_memory(&self->engine, &self->task, data, resumes, self->report);
+}
+
 /* A model that cannot be trained like this is still worth describing. */
 static lk_status describe_training(inspection *self, const lk_data *data, const char *dot_path) {
   LK_TRY(lk_settings_resolve(&self->settings));
   LK_TRY(lk_adapt_model(&self->settings, &self->graph, &self->adapted));
   LK_TRY(lk_world_create_alone(&self->world));
-  LK_TRY(lk_engine_open(&self->engine, self->world, self->graph, &self->settings));
-  lk_status planned = lk_engine_add_task(&self->engine, &self->task, LK_TRAINING, data, 1);
+  LK_TRY(lk_engine_open_as_first_rank(&self->engine, self->world, self->graph, &self->settings));
+  int64_t steps = self->settings.steps ? self->settings.steps : INT64_MAX;
+  lk_status planned = lk_engine_add_task(&self->engine, &self->task, LK_TRAINING, data, steps);
   const char *cause = lk_arena_format(&self->scratch, "%s", lk_error_message());
   describe_model(self);
   LK_TRY(describe_nodes(self));
@@ -212,6 +223,7 @@ static lk_status describe_training(inspection *self, const lk_data *data, const 
     return dot_path ? lk_draw_graphs(self->engine.model, NULL, dot_path) : LK_OK;
   }
   describe_step(self);
+  LK_TRY(describe_memory(self, data));
   return dot_path ? draw_with_step(self, dot_path) : LK_OK;
 }
 
@@ -261,7 +273,7 @@ static void print_section(FILE *out, json_t *section) {
   }
   for (void *member = json_object_iter(section); member;
        member = json_object_iter_next(section, member)) {
-    fprintf(out, "\n  %-20s ", json_object_iter_key(member));
+    fprintf(out, "\n  %-26s ", json_object_iter_key(member));
     print_scalar(out, json_object_iter_value(member));
   }
 }

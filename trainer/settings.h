@@ -35,6 +35,7 @@ struct lk_settings {
   bool nesterov, no_shuffle, as_exported, no_sync_bn, per_replica, tf32, nondeterministic, resume;
   char no_decay[PATH_MAX], freeze[PATH_MAX]; /* Patterns, one per line. */
   char weights[PATH_MAX], trace[PATH_MAX];
+  int64_t ranks, hosts; /* Of the job that an inspection describes. */
   bool tensorboard;
   bool uses_gpus; /* What `device` comes to on this machine. */
 };

@@ -112,6 +112,10 @@ const lk_setting lk_setting_table[] = {
      LK_INTEGER, AT(stop_after), 1, MANY, .is_passing = true},
     {{"resume", NULL, "go on if the folder holds a run, and start if not", TRAIN},
      LK_SWITCH, AT(resume), .is_passing = true},
+    {{"ranks", "N", "processes of the job to describe (default 1)", LK_IN_INSPECT},
+     LK_INTEGER, AT(ranks), 1, 1 << 16, .is_passing = true},
+    {{"hosts", "N", "that they are spread over (default 1)", LK_IN_INSPECT},
+     LK_INTEGER, AT(hosts), 1, 1 << 16, .is_passing = true},
 };
 // clang-format on
 
@@ -132,6 +136,8 @@ const lk_settings lk_default_settings = {
     .timeout = LK_DEFAULT_TIMEOUT,
     .checkpoint_every = LK_UNDECIDED,
     .keep = 3,
+    .ranks = 1,
+    .hosts = 1,
 };
 
 const lk_setting_info *lk_setting_at(int index) {

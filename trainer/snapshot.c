@@ -139,6 +139,7 @@ static lk_status restore_file(const lk_engine *engine, const struct lk_listing *
         *own = lk_state_write_part(&engine->state, list->origins[i].weight, list->origins[i].region,
                                    at, &(lk_tensor){{LK_F32, LK_SHAPE((int64_t)length)}, piece});
     }
+    lk_drop_pages(file->file);
   }
   return LK_OK;
 }

@@ -198,9 +198,26 @@ lk_status lk_mpi_share(lk_world *world, MPI_Comm comm, size_t bytes, void **out)
   return status;
 }
 
-lk_status lk_world_share(lk_world *world, size_t bytes, void **out) {
+lk_status lk_world_share_unfilled(lk_world *world, size_t bytes, void **out) {
   if (world->group_size == 1) return lk_world_agree(world, lk_alloc_pages(bytes, out));
   return lk_world_agree(world, lk_mpi_share(world, world->mpi->group, bytes, out));
+}
+
+lk_status lk_world_fill(lk_world *world, void *memory, size_t bytes, lk_range part) {
+  if (world->group_size == 1) return lk_world_agree(world, LK_OK);
+  lk_range own =
+      lk_share(lk_range_size(part), (size_t)world->group_rank, (size_t)world->group_size);
+  own = (lk_range){part.begin + own.begin, part.begin + own.end};
+  return lk_world_agree(world, lk_shared_fill(memory, bytes, own));
+}
+
+lk_status lk_world_share(lk_world *world, size_t bytes, void **out) {
+  LK_TRY(lk_world_share_unfilled(world, bytes, out));
+  lk_status status = lk_world_fill(world, *out, bytes, (lk_range){0, bytes});
+  if (status == LK_OK) return LK_OK;
+  lk_world_unshare(world, *out, bytes);
+  *out = NULL;
+  return status;
 }
 
 void lk_world_unshare(const lk_world *world, void *memory, size_t bytes) {

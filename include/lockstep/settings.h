@@ -17,7 +17,7 @@ LK_API LK_MUST_USE lk_status lk_settings_set(lk_settings *settings, const char *
                                              const char *value);
 
 /* Where a setting has an effect. */
-enum { LK_IN_TRAIN = 1, LK_IN_RESUME = 2, LK_IN_EVAL = 4, LK_IN_PREDICT = 8 };
+enum { LK_IN_TRAIN = 1, LK_IN_RESUME = 2, LK_IN_EVAL = 4, LK_IN_PREDICT = 8, LK_IN_INSPECT = 16 };
 
 typedef struct lk_setting_info {
   const char *name;

@@ -95,9 +95,19 @@ lk_status lk_gpu_poll(lk_gpu *gpu, bool *is_idle) {
 
 /* ---- The device table ---- */
 
+/* The libraries load their code, and a recording takes its memory, during the first steps. */
+static const size_t headroom = (size_t)256 << 20;
+
+static lk_status taken_bytes(lk_device *device, size_t *out) {
+  size_t available = 0;
+  size_t total = 0;
+  LK_TRY(lk_gpu_use(device->self));
+  LK_CUDA(cudaMemGetInfo(&available, &total));
+  *out = total - available + headroom;
+  return LK_OK;
+}
+
 static lk_status require_room(lk_device *device, size_t bytes) {
-  /* The libraries load their code, and a recording takes its memory, during the first steps. */
-  const size_t headroom = (size_t)256 << 20;
   const lk_gpu *gpu = device->self;
   size_t available = 0;
   size_t total = 0;
@@ -218,6 +228,7 @@ lk_device lk_gpu_device(lk_gpu *gpu) {
                      .threads = 1,
                      .self = gpu,
                      .require_room = require_room,
+                     .taken_bytes = taken_bytes,
                      .alloc = alloc,
                      .release = release,
                      .alloc_staging = alloc_staging,

@@ -69,6 +69,17 @@ static void tf32_and_atomics_are_used_only_on_request(void **state) {
   expect(gap > 0 && gap < 1e-2, "the other engines changed the losses by %g", gap);
 }
 
+static void inspect_tells_the_gpus_memory_from_the_hosts(void **state) {
+  save_images();
+  const char *text =
+      lockstep_output(WITHOUT_MPIRUN, "inspect @model.onnx --device cuda --ranks 4 --batch 4096");
+  const char *gpu = strstr(text, "mib per gpu:");
+  const char *rank = strstr(text, "mib per rank:");
+  expect(gpu && rank > gpu, "a table is missing: %s", text);
+  expect(strstr(gpu, "activations") && !strstr(rank, "activations"), "they are misplaced: %s", gpu);
+  expect(strstr(gpu, "program") < rank, "the GPU has no room for the libraries: %s", gpu);
+}
+
 static void steps_are_replayed_and_allocate_nothing(void **state) {
   save_images();
   set_variable("XDG_CACHE_HOME", test_path("cache"));
@@ -156,6 +167,7 @@ int main(void) {
       TEST(a_missing_wait_is_caught),
       TEST(a_bias_works_without_an_epilogue),
       TEST(tf32_and_atomics_are_used_only_on_request),
+      TEST(inspect_tells_the_gpus_memory_from_the_hosts),
       TEST(steps_are_replayed_and_allocate_nothing),
       TEST(processes_of_several_replicas_match),
       TEST(too_few_gpus_are_reported),
