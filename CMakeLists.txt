@@ -29,6 +29,7 @@ pkg_check_modules(Jansson REQUIRED IMPORTED_TARGET jansson)
 pkg_check_modules(Popt REQUIRED IMPORTED_TARGET popt)
 find_path(DNNL_INCLUDE_DIR dnnl.h REQUIRED)
 find_library(DNNL_LIBRARY dnnl REQUIRED)
+find_path(DLPACK_INCLUDE_DIR dlpack/dlpack.h REQUIRED)
 find_program(PROTOC protoc REQUIRED)
 find_program(PROTOC_GEN_C protoc-gen-c REQUIRED)
 
@@ -57,7 +58,8 @@ endif()
 set(generated ${PROJECT_BINARY_DIR}/generated)
 add_library(lockstep_context INTERFACE)
 target_include_directories(lockstep_context INTERFACE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
-target_include_directories(lockstep_context SYSTEM INTERFACE ${generated} ${DNNL_INCLUDE_DIR})
+target_include_directories(lockstep_context SYSTEM INTERFACE ${generated} ${DNNL_INCLUDE_DIR}
+  ${DLPACK_INCLUDE_DIR})
 target_compile_definitions(lockstep_context INTERFACE LK_VERSION="${PROJECT_VERSION}")
 target_compile_options(lockstep_context INTERFACE -fopenmp -fno-math-errno)
 # By flag and not by path, so that oneDNN and our kernels load one and the same OpenMP runtime.

@@ -18,4 +18,5 @@ dependencies:
   - libjpeg-turbo
   - libpng
   - popt
+  - dlpack >=1,<2
   - cmocka

@@ -33,13 +33,14 @@ void lk_safetensors_close(lk_safetensors *file) {
   lk_unmap(&file->file);
 }
 
+static const char *const dtype_names[LK_DTYPE_COUNT] = {
+    [LK_F32] = "F32", [LK_F64] = "F64", [LK_F16] = "F16",  [LK_BF16] = "BF16", [LK_I8] = "I8",
+    [LK_U8] = "U8",   [LK_I16] = "I16", [LK_U16] = "U16",  [LK_I32] = "I32",   [LK_U32] = "U32",
+    [LK_I64] = "I64", [LK_U64] = "U64", [LK_BOOL] = "BOOL"};
+
 static lk_dtype dtype_named(const char *name) {
-  static const char *const names[LK_DTYPE_COUNT] = {
-      [LK_F32] = "F32", [LK_F64] = "F64", [LK_F16] = "F16", [LK_BF16] = "BF16",
-      [LK_I8] = "I8",   [LK_U8] = "U8",   [LK_I16] = "I16", [LK_U16] = "U16",
-      [LK_I32] = "I32", [LK_U32] = "U32", [LK_I64] = "I64", [LK_BOOL] = "BOOL"};
   for (lk_dtype dtype = LK_F32; dtype <= LK_BOOL; dtype++)
-    if (names[dtype] && strcmp(name, names[dtype]) == 0) return dtype;
+    if (strcmp(name, dtype_names[dtype]) == 0) return dtype;
   return LK_NO_DTYPE;
 }
 
@@ -80,19 +81,23 @@ lk_status lk_safetensors_find(const lk_safetensors *file, const char *name, cons
   return LK_OK;
 }
 
+static lk_type type_of(const struct lk_named_shape *tensor) {
+  return (lk_type){tensor->dtype == LK_NO_DTYPE ? LK_F32 : tensor->dtype, tensor->shape};
+}
+
 static lk_status describe_tensors(const lk_tensor_source *source, json_t *header) {
   json_int_t offset = 0;
   int failed = 0;
   for (int i = 0; i < source->count; i++) {
     const char *name = source->tensors[i].name;
     LK_REQUIRE(!json_object_get(header, name), "the name '%s' would be used twice", name);
-    const lk_shape *shape = &source->tensors[i].shape;
+    lk_type type = type_of(&source->tensors[i]);
     json_t *dims = json_array();
-    for (int axis = 0; axis < shape->rank; axis++)
-      failed |= json_array_append_new(dims, json_integer(shape->dims[axis]));
-    json_int_t end = offset + (json_int_t)(lk_elements(shape) * sizeof(float));
-    json_t *entry =
-        json_pack("{s:s, s:o, s:[II]}", "dtype", "F32", "shape", dims, "data_offsets", offset, end);
+    for (int axis = 0; axis < type.shape.rank; axis++)
+      failed |= json_array_append_new(dims, json_integer(type.shape.dims[axis]));
+    json_int_t end = offset + (json_int_t)lk_type_bytes(&type);
+    json_t *entry = json_pack("{s:s, s:o, s:[II]}", "dtype", dtype_names[type.dtype], "shape", dims,
+                              "data_offsets", offset, end);
     LK_ALLOCATED(entry);
     LK_REQUIRE(json_object_set_new(header, name, entry) == 0, "the name '%s' is not UTF-8", name);
     offset = end;
@@ -140,11 +145,15 @@ static void put_header(output *to, const lk_tensor_source *source) {
 
 static lk_status put_tensors(output *to, const lk_tensor_source *source, float *piece) {
   for (int i = 0; i < source->count; i++) {
-    size_t count = lk_elements(&source->tensors[i].shape);
+    const struct lk_named_shape *tensor = &source->tensors[i];
+    size_t count = lk_elements(&tensor->shape);
+    size_t size = lk_dtype_size(type_of(tensor).dtype);
     for (size_t begin = 0; begin < count && to->writer.status == LK_OK; begin += LK_PIECE_FLOATS) {
       lk_range range = lk_piece_at(begin, count);
-      LK_TRY(source->read(source->context, i, range, piece));
-      put(to, piece, lk_range_size(range) * sizeof *piece);
+      if (!tensor->elements) LK_TRY(source->read(source->context, i, range, piece));
+      const void *data =
+          tensor->elements ? (const char *)tensor->elements + begin * size : (const void *)piece;
+      put(to, data, lk_range_size(range) * size);
     }
   }
   return LK_OK;

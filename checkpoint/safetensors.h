@@ -26,12 +26,15 @@ lk_status lk_safetensors_tensor(const lk_safetensors *file, const char *name, lk
 lk_status lk_safetensors_find(const lk_safetensors *file, const char *name, const lk_shape *shape,
                               lk_tensor *out);
 
-/* The fp32 tensors of a file to be written. They are read in order, as lk_piece_at() cuts them. */
+/* The tensors of a file to be written. One that has a dtype brings its elements. The others are
+ * fp32, and are read in order, as lk_piece_at() cuts them. */
 typedef struct lk_tensor_source {
   int count;
   struct lk_named_shape {
     const char *name;
     lk_shape shape;
+    lk_dtype dtype;
+    const void *elements;
   } *tensors;
   lk_status (*read)(void *context, int tensor, lk_range range, float *out);
   void *context;

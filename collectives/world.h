@@ -23,7 +23,7 @@ struct lk_world {
   _Atomic int rank, size; /* The watchdog may read them while MPI starts. */
   int group, group_count, group_rank, group_size;
   lk_group *groups;
-  int host_rank;       /* Among the processes on this host. */
+  int host_rank;       /* Among the processes on this host, those of other worlds included. */
   int cores;           /* This process's share of the cores that it may run on. */
   bool has_background; /* The same on all. False if the program started MPI for one thread. */
   lk_host_name own_host, *hosts;

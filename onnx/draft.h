@@ -4,6 +4,8 @@
 
 #include "onnx/proto.h"
 
+#include <lockstep/custom_ops.h>
+
 typedef struct lk_onnx_draft {
   const lk_graph *graph;
   lk_purpose purpose;
@@ -15,6 +17,8 @@ typedef struct lk_onnx_draft {
   int spare_names;
   char **captures; /* The names that subgraphs read. */
   size_t capture_count;
+  const lk_custom_op **custom_domains; /* One registered op of each domain that the file uses. */
+  size_t custom_domain_count;
   Pb__Graph proto;
 } lk_onnx_draft;
 

@@ -133,7 +133,7 @@ static lk_status drop_unread_constants(lk_onnx_draft *draft) {
   size_t kept = 0;
   for (size_t i = 0; i < proto->n_nodes; i++) {
     Pb__Node *node = proto->nodes[i];
-    if (strcmp(node->op_type, "Constant") != 0 || json_object_get(read, node->outputs[0]))
+    if (!lk_is_constant_node(node) || json_object_get(read, node->outputs[0]))
       proto->nodes[kept++] = node;
   }
   proto->n_nodes = kept;
@@ -233,6 +233,10 @@ static lk_status write_model(lk_onnx_draft *draft, const char *path, size_t inli
   draft->proto.name = "model";
   add_opset(draft, &model, "", draft->opset);
   if (draft->uses_own_domain) add_opset(draft, &model, LK_ONNX_DOMAIN, 1);
+  for (size_t i = 0; i < draft->custom_domain_count; i++) {
+    const lk_custom_op *op = draft->custom_domains[i];
+    add_opset(draft, &model, op->domain, LK_MAX(op->version, 1));
+  }
   add_entry(draft, &model.metadata, &model.n_metadata, LK_TRAINABLE_KEY, trainable_list(draft));
   LK_ALLOCATED(!draft->out_of_memory);
   if (pb__model__get_packed_size(&model) > inline_limit) LK_TRY(move_weights_out(draft, path));

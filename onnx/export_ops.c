@@ -1,4 +1,5 @@
 /* The ONNX form of each op that the builder offers, as of opset 20. */
+#include "onnx/custom_ops.h"
 #include "onnx/draft.h"
 #include "onnx/means.h"
 #include "onnx/own_ops.h"
@@ -208,12 +209,12 @@ int lk_onnx_opset_for(const lk_graph *graph) {
 }
 
 static void switch_to_inference(Pb__Node *proto) {
-  if (strcmp(proto->op_type, "Dropout") == 0) {
+  if (lk_is_onnx_op(proto, "Dropout")) {
     proto->op_type = "Identity";
     proto->n_attributes = 0;
     proto->n_inputs = 1;
     proto->n_outputs = 1;
-  } else if (strcmp(proto->op_type, "BatchNormalization") == 0) {
+  } else if (lk_is_onnx_op(proto, "BatchNormalization")) {
     Pb__Attribute *mode = lk_find_attribute(proto, "training_mode");
     if (mode) mode->integer = 0;
     proto->n_outputs = 1;
@@ -251,6 +252,14 @@ static bool exceeds_form(const lk_graph *graph, const lk_node *node) {
 }
 
 static lk_status write_builder_node(lk_onnx_draft *draft, const lk_node *node, Pb__Node *proto) {
+  /* ONNX Runtime wants distinct names, and a scope covers many nodes. */
+  proto->name = lk_arena_format(&draft->arena, "%s/%d", node->name ? node->name : "", node->place);
+  LK_ALLOCATED(proto->name);
+  if (lk_custom_op_of(node->op)) {
+    name_operands(draft, node, 1, proto);
+    lk_write_custom_op(draft, node, proto);
+    return LK_OK;
+  }
   form own = form_of(node->op);
   bool is_own = !own.op || exceeds_form(draft->graph, node);
   if (is_own && !lk_find_own_op(node->op->name))
@@ -258,9 +267,6 @@ static lk_status write_builder_node(lk_onnx_draft *draft, const lk_node *node, P
   if (is_own) own = (form){node->op, node->op->name, NULL, NOT_IN_ONNX};
   proto->op_type = (char *)own.type;
   if (draft->opset < LK_MAX(own.opset, BUILDER_OPSET)) proto->domain = LK_ONNX_DOMAIN;
-  /* ONNX Runtime wants distinct names, and a scope covers many nodes. */
-  proto->name = lk_arena_format(&draft->arena, "%s/%d", node->name ? node->name : "", node->place);
-  LK_ALLOCATED(proto->name);
   name_operands(draft, node, is_own ? node->output_count : 1, proto);
   if (is_own) lk_write_own_attributes(draft, &node->attrs, proto);
   if (own.write) own.write(&(writing){draft, &node->attrs, proto});
@@ -285,7 +291,8 @@ lk_status lk_onnx_add_node(lk_onnx_draft *draft, const lk_node *node) {
   }
   LK_ALLOCATED(!draft->out_of_memory);
   if (draft->purpose == LK_FOR_INFERENCE) switch_to_inference(proto);
-  draft->uses_own_domain |= !lk_is_standard_domain(proto->domain);
+  draft->uses_own_domain |= strcmp(proto->domain, LK_ONNX_DOMAIN) == 0;
+  LK_TRY(lk_note_custom_domains(draft, proto));
   lk_onnx_append(draft, (void *)&draft->proto.nodes, &draft->proto.n_nodes, proto);
   return LK_OK;
 }

@@ -17,6 +17,7 @@ typedef struct importer {
   const char *untrainable; /* Why a weight had to become a constant. */
   json_t *values;          /* By name. One that cannot be read has the reason in place of its id. */
   json_t *missing;         /* The set of what is not supported. */
+  bool misses_foreign_op;
 } importer;
 
 static lk_status name_value(importer *self, const char *name, json_t *entry) {
@@ -120,6 +121,7 @@ static lk_status defer_node(importer *self, Pb__Node *node, const lk_value *inpu
   lk_emit_all(self->g, &lk_op_onnx, &attrs, (int)node->n_inputs, inputs, outputs);
 
   const lk_onnx_op *op = lk_find_onnx_op(node);
+  self->misses_foreign_op |= !op && lk_is_foreign_domain(node->domain);
   if (!op)
     LK_TRY(note_missing(
         self, lk_path_of("%s%s%s", node->domain, node->domain[0] ? "." : "", node->op_type).text));
@@ -164,6 +166,10 @@ static lk_status refuse_missing(const importer *self) {
   for (void *item = json_object_iter(self->missing); item;
        item = json_object_iter_next(self->missing, item))
     lk_text_add(&list, ", ", "%s", json_object_iter_key(item));
+  if (self->misses_foreign_op)
+    lk_text_add(&list, ". ",
+                "An op of another domain runs only in a program that has registered it with "
+                "lk_register_op()");
   return list.length ? lk_fail(LK_UNSUPPORTED, "these ops are not supported: %s", list.text)
                      : LK_OK;
 }

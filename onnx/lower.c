@@ -1,3 +1,4 @@
+#include "onnx/custom_ops.h"
 #include "onnx/means.h"
 #include "onnx/onnx.h"
 #include "onnx/own_ops.h"
@@ -32,8 +33,8 @@ const lk_onnx_op *const lk_onnx_tables[] = {
 // clang-format on
 
 const lk_onnx_op *lk_find_onnx_op(const Pb__Node *node) {
-  if (!lk_is_standard_domain(node->domain) && strcmp(node->domain, LK_ONNX_DOMAIN) != 0)
-    return NULL;
+  if (lk_is_foreign_domain(node->domain))
+    return lk_find_custom_op(node->domain, node->op_type) ? &lk_onnx_custom_op : NULL;
   if (!lk_is_standard_domain(node->domain) && lk_find_own_op(node->op_type)) return &lk_onnx_own_op;
   for (size_t i = 0; lk_onnx_tables[i]; i++)
     for (const lk_onnx_op *op = lk_onnx_tables[i]; op->type; op++)

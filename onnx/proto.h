@@ -54,6 +54,15 @@ static inline bool lk_is_standard_domain(const char *domain) {
   return domain[0] == '\0' || strcmp(domain, "ai.onnx") == 0;
 }
 
+/* Neither ONNX's nor ours, so a name in it does not mean what it does in those. */
+static inline bool lk_is_foreign_domain(const char *domain) {
+  return !lk_is_standard_domain(domain) && strcmp(domain, LK_ONNX_DOMAIN) != 0;
+}
+
+static inline bool lk_is_onnx_op(const Pb__Node *node, const char *type) {
+  return !lk_is_foreign_domain(node->domain) && strcmp(node->op_type, type) == 0;
+}
+
 /* Whether a BatchNormalization node uses the batch's statistics. */
 bool lk_is_training_norm(const Pb__Node *node);
 

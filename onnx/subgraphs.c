@@ -5,8 +5,7 @@
 /* The attributes that hold the node's subgraphs, up to a NULL. */
 static const char *const *subgraph_names(const Pb__Node *node) {
   static const char *const names[] = {"then_branch", "else_branch", NULL, "body", NULL};
-  if (!lk_is_standard_domain(node->domain) && strcmp(node->domain, LK_ONNX_DOMAIN) != 0)
-    return &names[2];
+  if (lk_is_foreign_domain(node->domain)) return &names[2];
   if (strcmp(node->op_type, "If") == 0) return names;
   bool loops = strcmp(node->op_type, "Loop") == 0 || strcmp(node->op_type, "Scan") == 0;
   return loops ? &names[3] : &names[2];

@@ -9,10 +9,6 @@
 #define SIGNATURE_KEY "pkg.torch.export.ExportedProgram.graph_signature"
 #define SOURCE_NODE_KEY "pkg.torch.onnx.fx_node"
 
-static bool is_op(const Pb__Node *node, const char *type) {
-  return strcmp(node->op_type, type) == 0;
-}
-
 static bool starts_with(const char *text, const char *start) {
   return strncmp(text, start, strlen(start)) == 0;
 }
@@ -48,7 +44,7 @@ static unsigned setting_inputs(const Pb__Node *node) {
              {"Pad", ~1U},    {"OneHot", ~1U},         {"Dropout", ~1U},
              {"Range", ~0U},  {"ConstantOfShape", ~0U}};
   for (size_t i = 0; i < LK_COUNT(ops); i++)
-    if (is_op(node, ops[i].type)) return ops[i].inputs;
+    if (lk_is_onnx_op(node, ops[i].type)) return ops[i].inputs;
   return 0;
 }
 
@@ -62,8 +58,8 @@ static int mark_settings(lk_survey *survey) {
     const json_t *role = node->n_outputs ? json_object_get(survey->roles, node->outputs[0]) : NULL;
     unsigned inputs = setting_inputs(node);
     if (role && json_integer_value(role) == LK_IS_CONSTANT)
-      inputs = is_op(node, "CastLike") ? 1 : ~0U;
-    if (is_op(node, "Shape") || is_op(node, "Size")) continue;
+      inputs = lk_is_onnx_op(node, "CastLike") ? 1 : ~0U;
+    if (lk_is_onnx_op(node, "Shape") || lk_is_onnx_op(node, "Size")) continue;
     for (size_t k = 0; k < node->n_inputs; k++)
       if (node->inputs[k][0] && lk_mask_has(inputs, (int)LK_MIN(k, 31)))
         failed |= set_role(survey, node->inputs[k], strlen(node->inputs[k]), LK_IS_CONSTANT);
@@ -89,7 +85,7 @@ lk_status lk_survey_model(const Pb__Model *model, lk_survey *out) {
   }
   for (size_t i = 0; i < graph->n_nodes; i++) {
     const Pb__Node *node = graph->nodes[i];
-    for (size_t k = 3; is_op(node, "BatchNormalization") && k < node->n_inputs; k++)
+    for (size_t k = 3; lk_is_onnx_op(node, "BatchNormalization") && k < node->n_inputs; k++)
       failed |= set_role(out, node->inputs[k], strlen(node->inputs[k]), LK_IS_BUFFER);
   }
   LK_ALLOCATED(!failed);
@@ -120,7 +116,7 @@ bool lk_is_weight_in_node(const lk_survey *survey, const Pb__Node *node) {
  * as "0.weight" does in an nn.Sequential. */
 bool lk_is_merged_parameter(const lk_survey *survey, const Pb__Node *node) {
   const char *name = node->outputs[0];
-  return survey->source == LK_BY_TORCHSCRIPT && is_op(node, "Identity") && name[0] != '/' &&
+  return survey->source == LK_BY_TORCHSCRIPT && lk_is_onnx_op(node, "Identity") && name[0] != '/' &&
          name[strspn(name, "0123456789")] != '\0';
 }
 
@@ -226,7 +222,7 @@ static const char *objection_to(const lk_survey *survey, lk_graph *imported) {
   size_t norms = 0;
   size_t training_norms = 0;
   for (size_t i = 0; i < graph->n_nodes; i++) {
-    if (!is_op(graph->nodes[i], "BatchNormalization")) continue;
+    if (!lk_is_onnx_op(graph->nodes[i], "BatchNormalization")) continue;
     norms++;
     training_norms += lk_is_training_norm(graph->nodes[i]);
   }
@@ -295,7 +291,7 @@ void lk_judge_export(const lk_survey *survey, lk_graph *graph) {
   size_t modeless = 0;
   for (size_t i = 0; i < proto->n_nodes; i++) {
     const Pb__Node *node = proto->nodes[i];
-    if (!is_op(node, "Dropout")) continue;
+    if (!lk_is_onnx_op(node, "Dropout")) continue;
     dropouts++;
     modeless += has_input(node, 1) && !has_input(node, 2);
   }

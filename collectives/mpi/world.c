@@ -3,6 +3,8 @@
 
 #include "runtime/device.h"
 
+#include <lockstep/mpi.h>
+
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -31,11 +33,11 @@ static void let_the_dead_be_named(void) {
   setenv("OMPI_MCA_opal_abort_delay", "2", 0);
 }
 
-static lk_status open_communicators(lk_world *world) {
+static lk_status open_communicators(lk_world *world, MPI_Comm comm) {
   struct lk_mpi *mpi = world->mpi;
   int rank = 0;
   int size = 0;
-  LK_MPI(MPI_Comm_dup(MPI_COMM_WORLD, &mpi->all));
+  LK_MPI(MPI_Comm_dup(comm, &mpi->all));
   LK_MPI(MPI_Comm_set_errhandler(mpi->all, MPI_ERRORS_RETURN));
   LK_MPI(MPI_Comm_rank(mpi->all, &rank));
   LK_MPI(MPI_Comm_size(mpi->all, &size));
@@ -56,11 +58,16 @@ static lk_status open_communicators(lk_world *world) {
   return LK_OK;
 }
 
-static lk_status start_mpi(lk_world *world, bool is_running) {
+static lk_status add_transport(lk_world *world) {
   world->mpi = lk_calloc(1, sizeof *world->mpi);
   LK_ALLOCATED(world->mpi);
   *world->mpi = (struct lk_mpi){
       .group = MPI_COMM_NULL, .leaders = MPI_COMM_NULL, .lock = PTHREAD_RWLOCK_INITIALIZER};
+  return LK_OK;
+}
+
+static lk_status start_mpi(lk_world *world, bool is_running) {
+  LK_TRY(add_transport(world));
   if (!is_running) {
     skip_networks_on_one_host();
     let_the_dead_be_named();
@@ -71,7 +78,24 @@ static lk_status start_mpi(lk_world *world, bool is_running) {
     LK_MPI(MPI_Init_thread(NULL, NULL, MPI_THREAD_MULTIPLE, &provided));
     world->mpi->started_here = true;
   }
-  return open_communicators(world);
+  return open_communicators(world, MPI_COMM_WORLD);
+}
+
+/* There is no roll call, since the launcher's ranks are not this world's. Duplicating blocks, so a
+ * wait that can be given up comes first. */
+static lk_status adopt_communicator(lk_world *world, MPI_Comm comm) {
+  int is_between_groups = 0;
+  int rank = 0;
+  LK_MPI(MPI_Comm_test_inter(comm, &is_between_groups));
+  LK_REQUIRE(!is_between_groups, "a world needs an intracommunicator");
+  LK_MPI(MPI_Comm_rank(comm, &rank));
+  world->rank = rank;
+  LK_TRY(add_transport(world));
+  lk_watchdog_expect_food(world, "waiting for the other ranks of its communicator");
+  MPI_Request request = MPI_REQUEST_NULL;
+  LK_MPI_LOCKED(world, MPI_Ibarrier(comm, &request));
+  LK_TRY(lk_mpi_wait(world, (lk_deadline){0}, &request, "the other ranks"));
+  return open_communicators(world, comm);
 }
 
 /* Each core counts in equal parts for the processes that may run on it. */
@@ -148,13 +172,34 @@ static lk_status form_groups(lk_world *world) {
   return status;
 }
 
-static lk_status find_others(lk_world *world) {
+/* The rest of the launcher's processes on this host may be training too, and cannot be asked. So
+ * each leaves them their share of the cores, and their GPUs. */
+static void leave_room_for_other_worlds(lk_world *world) {
+  const char *count = getenv("OMPI_COMM_WORLD_LOCAL_SIZE");
+  const char *rank = getenv("OMPI_COMM_WORLD_LOCAL_RANK");
+  if (!count || !rank) return;
+  long share = sysconf(_SC_NPROCESSORS_ONLN) / LK_MAX(strtol(count, NULL, 10), 1);
+  world->cores = (int)LK_MIN(world->cores, LK_MAX(share, 1));
+  world->host_rank = (int)LK_MAX(strtol(rank, NULL, 10), 0);
+}
+
+/* Which processes make up a world. */
+typedef struct membership {
+  enum { ALONE, ALL_LAUNCHED, COMMUNICATOR } kind;
+  MPI_Comm comm;
+} membership;
+
+static lk_status find_others(lk_world *world, membership who) {
   int is_running = 0;
   int has_ended = 0;
   LK_MPI(MPI_Initialized(&is_running));
   LK_MPI(MPI_Finalized(&has_ended));
   LK_REQUIRE(!has_ended, "MPI has ended in this process and cannot start again: keep one world");
-  return is_running || was_launched() ? start_mpi(world, is_running) : LK_OK;
+  if (who.kind == ALL_LAUNCHED)
+    return is_running || was_launched() ? start_mpi(world, is_running) : LK_OK;
+  LK_REQUIRE(is_running, "a world on a communicator needs MPI_Init_thread() first");
+  LK_REQUIRE(who.comm != MPI_COMM_NULL, "the communicator is MPI_COMM_NULL");
+  return adopt_communicator(world, who.comm);
 }
 
 static lk_status start_watching(lk_world *world) {
@@ -166,17 +211,18 @@ static lk_status start_watching(lk_world *world) {
   return LK_OK;
 }
 
-static lk_status join(lk_world *world, bool alone) {
+static lk_status join(lk_world *world, membership who) {
   LK_TRY(lk_watchdog_start(world));
-  if (!alone) LK_TRY(find_others(world));
+  if (who.kind != ALONE) LK_TRY(find_others(world, who));
   world->groups = lk_calloc((size_t)world->size, sizeof *world->groups);
   LK_ALLOCATED(world->groups);
   world->groups[0] = (lk_group){.members = {0, 1}};
   LK_TRY(world->size > 1 ? form_groups(world) : count_cores(world, MPI_COMM_NULL));
+  if (who.kind == COMMUNICATOR) leave_room_for_other_worlds(world);
   return world->mpi ? start_watching(world) : LK_OK;
 }
 
-static lk_status create(bool alone, double timeout, lk_world **out) {
+static lk_status create(membership who, double timeout, lk_world **out) {
   *out = NULL;
   LK_REQUIRE(timeout > 0, "the timeout must be above 0 seconds, and is %g", timeout);
   lk_world *world = lk_calloc(1, sizeof *world);
@@ -189,7 +235,7 @@ static lk_status create(bool alone, double timeout, lk_world **out) {
                       .collective_name = ""};
   lk_begin_activity(LK_WORKING, "work of its own");
   gethostname(world->own_host.text, sizeof world->own_host.text - 1);
-  lk_status status = join(world, alone);
+  lk_status status = join(world, who);
   if (status != LK_OK) {
     world->broken = true;
     lk_world_destroy(world);
@@ -200,15 +246,19 @@ static lk_status create(bool alone, double timeout, lk_world **out) {
 }
 
 lk_status lk_world_create(lk_world **out) {
-  return create(false, LK_DEFAULT_TIMEOUT, out);
+  return create((membership){ALL_LAUNCHED}, LK_DEFAULT_TIMEOUT, out);
 }
 
 lk_status lk_world_create_within(double timeout, lk_world **out) {
-  return create(false, timeout, out);
+  return create((membership){ALL_LAUNCHED}, timeout, out);
+}
+
+lk_status lk_world_create_on(MPI_Comm comm, double timeout, lk_world **out) {
+  return create((membership){COMMUNICATOR, comm}, timeout, out);
 }
 
 lk_status lk_world_create_alone(lk_world **out) {
-  return create(true, LK_DEFAULT_TIMEOUT, out);
+  return create((membership){ALONE}, LK_DEFAULT_TIMEOUT, out);
 }
 
 /* Some rank may still be at work, so the heartbeats go on until all have come. */

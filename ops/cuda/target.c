@@ -2,6 +2,7 @@
 #include "ops/cuda/cuda.h"
 #include "ops/cuda/kernel_table.h"
 #include "ops/cuda/nvrtc/compiler.h"
+#include "ops/custom.h"
 
 #include <stdlib.h>
 
@@ -41,6 +42,10 @@ static lk_status prepare(lk_target *target, const lk_graph *graph, const lk_node
                          lk_kernel **out) {
   *out = NULL;
   if (node->op->traits & LK_COLLECTIVE) return lk_prepare_exchange(target->comm, graph, node, out);
+  if (lk_custom_op_of(node->op))
+    return lk_fail(LK_UNSUPPORTED,
+                   "a registered op's kernels run only on the CPU: give it a `formula` and a "
+                   "`gradient` of builder calls, or set the device to cpu");
   const entry *kernel = entry_for(node->op);
   if (!kernel || !operands_suit(graph, node, kernel)) return lk_no_cuda_kernel();
   return lk_cuda_make_kernel((lk_cuda_request){target->self, graph, node, NULL}, kernel->prepare,
