@@ -9,3 +9,4 @@ dependencies:
   - onnx 1.21.*
   - onnxscript
   - safetensors
+  - torchvision

@@ -89,6 +89,8 @@ typedef struct resizing {
   filter across, down;
   lk_range columns; /* Those that `across` reads. */
   pixel *line;      /* One output row, at the input's width. */
+  pixel *row;       /* The same at its own. */
+  pixel scale, shift;
 } resizing;
 
 static lk_status start_resizing(const lk_decoding *job, resizing *self) {
@@ -98,11 +100,12 @@ static lk_status start_resizing(const lk_decoding *job, resizing *self) {
                      .across.taps = taps_for(job->box.width, (int)width, job->width),
                      .down.taps = taps_for(job->box.height, (int)height, job->height)};
   size_t weights = width * (size_t)self->across.taps + height * (size_t)self->down.taps;
-  size_t bytes =
-      (size_t)job->width * sizeof(pixel) + weights * sizeof(float) + (width + height) * sizeof(int);
+  size_t bytes = ((size_t)job->width + width) * sizeof(pixel) + weights * sizeof(float) +
+                 (width + height) * sizeof(int);
   self->line = lk_fit_block(&job->room->work, bytes);
   LK_ALLOCATED(self->line);
-  self->across.weights = (float *)(self->line + job->width);
+  self->row = self->line + job->width;
+  self->across.weights = (float *)(self->row + width);
   self->down.weights = self->across.weights + width * (size_t)self->across.taps;
   self->across.first = (int *)(self->across.weights + weights);
   self->down.first = self->across.first + width;
@@ -113,63 +116,117 @@ static lk_status start_resizing(const lk_decoding *job, resizing *self) {
   return LK_OK;
 }
 
-static void add_weighted(float *restrict sums, const uint8_t *restrict bytes, float weight,
-                         size_t count) {
-  for (size_t i = 0; i < count; i++)
-    sums[i] += weight * (float)bytes[i];
-}
+/* The functions from here to resize_rows() are compiled into it, once per instruction set. No sum
+ * changes its order or is fused, so all give the same bits. */
+#define INLINED static inline __attribute__((always_inline))
 
-static void blend_rows(const resizing *self, int row) {
+/* Two rows at a time, which halves the passes over the sums. */
+INLINED void blend_rows(const resizing *self, int row) {
   const lk_decoding *job = self->job;
-  pixel *sums = self->line + self->columns.begin;
-  size_t count = lk_range_size(self->columns);
+  const float *weights = self->down.weights + (size_t)row * (size_t)self->down.taps;
+  size_t pitch = (size_t)job->width * LK_PIXEL_BYTES;
+  size_t count = lk_range_size(self->columns) * LK_PIXEL_BYTES;
+  const uint8_t *top = (const uint8_t *)job->room->pixels.data +
+                       (size_t)self->down.first[row] * pitch + self->columns.begin * LK_PIXEL_BYTES;
+  float *restrict sums = (float *)(self->line + self->columns.begin);
   memset(sums, 0, count * sizeof *sums);
-  for (int tap = 0; tap < self->down.taps; tap++) {
-    float weight = self->down.weights[row * self->down.taps + tap];
-    size_t start = (size_t)(self->down.first[row] + tap) * (size_t)job->width + self->columns.begin;
-    if (weight != 0)
-      add_weighted((float *)sums, (const uint8_t *)job->room->pixels.data + start * LK_PIXEL_BYTES,
-                   weight, count * LK_PIXEL_BYTES);
+  for (int tap = 0; tap < self->down.taps; tap += 2) {
+    bool is_pair = tap + 1 < self->down.taps;
+    const uint8_t *restrict upper = top + (size_t)tap * pitch;
+    const uint8_t *restrict lower = is_pair ? upper + pitch : upper;
+    float upper_weight = weights[tap];
+    float lower_weight = is_pair ? weights[tap + 1] : 0;
+    if (upper_weight == 0 && lower_weight == 0) continue;
+    for (size_t i = 0; i < count; i++)
+      sums[i] += upper_weight * (float)upper[i] + lower_weight * (float)lower[i];
   }
 }
 
-static void write_row(const resizing *self, bool is_flipped, float *out) {
-  const lk_image_recipe *recipe = self->job->recipe;
-  pixel scale = {0};
-  pixel shift = {0};
-  for (int channel = 0; channel < recipe->channels; channel++) {
-    scale[channel] = 1 / (255 * recipe->deviation[channel]);
-    shift[channel] = -recipe->mean[channel] / recipe->deviation[channel];
-  }
-  size_t plane = recipe->is_channels_last ? 1 : (size_t)recipe->height * (size_t)recipe->width;
-  size_t step = recipe->is_channels_last ? (size_t)recipe->channels : 1;
-  for (int x = 0; x < recipe->width; x++) {
-    const pixel *from = self->line + self->across.first[x];
-    const float *weights = self->across.weights + (size_t)x * (size_t)self->across.taps;
-    pixel sum = {0};
-    for (int tap = 0; tap < self->across.taps; tap++)
+INLINED void blend_columns(const resizing *self, int taps, bool is_flipped) {
+  int width = self->job->recipe->width;
+  const pixel *line = self->line;
+  const int *first = self->across.first;
+  const float *weights = self->across.weights;
+  pixel *to = is_flipped ? self->row + width - 1 : self->row;
+  for (int x = 0; x < width; x++, weights += taps, to += is_flipped ? -1 : 1) {
+    const pixel *from = line + first[x];
+    pixel sum = weights[0] * from[0];
+    for (int tap = 1; tap < taps; tap++)
       sum += weights[tap] * from[tap];
-    if (recipe->channels == 1) sum[0] = 0.299F * sum[0] + 0.587F * sum[1] + 0.114F * sum[2];
-    sum = sum * scale + shift;
-    float *to = out + step * (size_t)(is_flipped ? recipe->width - 1 - x : x);
-    to[0] = sum[0];
-    if (recipe->channels == 1) continue;
-    to[plane] = sum[1];
-    to[2 * plane] = sum[2];
+    *to = sum;
   }
 }
+
+/* Channels lie `plane` apart in `out`, and pixels `step`. */
+INLINED void normalize_row(const resizing *self, size_t plane, size_t step, float *restrict out) {
+  const lk_image_recipe *recipe = self->job->recipe;
+  const float *restrict in = (const float *)self->row;
+  size_t width = (size_t)recipe->width;
+  pixel scale = self->scale;
+  pixel shift = self->shift;
+  if (recipe->channels == 1) {
+    for (size_t x = 0; x < width; x++, in += LK_PIXEL_BYTES)
+      out[x] = (0.299F * in[0] + 0.587F * in[1] + 0.114F * in[2]) * scale[0] + shift[0];
+    return;
+  }
+#pragma omp simd
+  for (size_t x = 0; x < width; x++) {
+    out[x * step] = in[x * LK_PIXEL_BYTES] * scale[0] + shift[0];
+    out[x * step + plane] = in[x * LK_PIXEL_BYTES + 1] * scale[1] + shift[1];
+    out[x * step + 2 * plane] = in[x * LK_PIXEL_BYTES + 2] * scale[2] + shift[2];
+  }
+}
+
+INLINED void resize_rows(const resizing *self, bool is_flipped, float *out) {
+  const lk_image_recipe *recipe = self->job->recipe;
+  size_t width = (size_t)recipe->width;
+  for (int row = 0; row < recipe->height; row++) {
+    blend_rows(self, row);
+    /* A JPEG is decoded at under twice the output's size, so these few are unrolled. */
+    switch (self->across.taps) {
+    case 3:
+      blend_columns(self, 3, is_flipped);
+      break;
+    case 4:
+      blend_columns(self, 4, is_flipped);
+      break;
+    case 5:
+      blend_columns(self, 5, is_flipped);
+      break;
+    default:
+      blend_columns(self, self->across.taps, is_flipped);
+    }
+    if (recipe->is_channels_last) {
+      normalize_row(self, 1, 3, out + (size_t)row * width * (size_t)recipe->channels);
+    } else {
+      normalize_row(self, (size_t)recipe->height * width, 1, out + (size_t)row * width);
+    }
+  }
+}
+
+#ifdef __x86_64__
+__attribute__((target("avx2"))) static void resize_rows_avx2(const resizing *self, bool is_flipped,
+                                                             float *out) {
+  resize_rows(self, is_flipped, out);
+}
+#endif
 
 static lk_status resize(const lk_decoding *job, float *out) {
   const lk_image_recipe *recipe = job->recipe;
   resizing self;
   LK_TRY(start_resizing(job, &self));
-  bool is_flipped = recipe->flips && lk_random_unit(job->key, FLIP) < 0.5;
-  size_t row_size =
-      (size_t)recipe->width * (size_t)(recipe->is_channels_last ? recipe->channels : 1);
-  for (int row = 0; row < recipe->height; row++) {
-    blend_rows(&self, row);
-    write_row(&self, is_flipped, out + (size_t)row * row_size);
+  for (int channel = 0; channel < recipe->channels; channel++) {
+    self.scale[channel] = 1 / (255 * recipe->deviation[channel]);
+    self.shift[channel] = -recipe->mean[channel] / recipe->deviation[channel];
   }
+  bool is_flipped = recipe->flips && lk_random_unit(job->key, FLIP) < 0.5;
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2")) {
+    resize_rows_avx2(&self, is_flipped, out);
+    return LK_OK;
+  }
+#endif
+  resize_rows(&self, is_flipped, out);
   return LK_OK;
 }
 
