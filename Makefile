@@ -1,9 +1,12 @@
 # A thin front for the CMake presets. Every target does its own set-up.
-PRESET ?= release
+# MPI=PREFIX builds in build/site-mpi against the Open MPI there, and not against conda-forge's.
+MPI ?=
+DEPS := $(if $(MPI),.deps-no-mpi,.deps)
+PRESET ?= $(if $(MPI),site-mpi,release)
 PREFIX ?= /usr/local
 CMAKE_FLAGS ?=
-CMAKE := .deps/bin/cmake
-CONFIGURE = $(CMAKE) --preset $(PRESET) --log-level=WARNING $(CMAKE_FLAGS)
+CMAKE := $(DEPS)/bin/cmake
+CONFIGURE = LOCKSTEP_MPI=$(MPI) $(CMAKE) --preset $(PRESET) --log-level=WARNING $(CMAKE_FLAGS)
 BUILD = build$(if $(filter-out release,$(PRESET)),/$(PRESET))
 CUDA_PURPOSE := run
 
@@ -18,7 +21,7 @@ all: configure
 
 test: configure
 	$(CMAKE) --build --preset $(PRESET)
-	.deps/bin/ctest --preset $(PRESET)
+	$(DEPS)/bin/ctest --preset $(PRESET)
 
 test-threads:
 	$(MAKE) test PRESET=threads
@@ -68,19 +71,26 @@ bench: all .bench/export/installed .bench/peer/installed
 
 install: all
 	$(CMAKE) --build --preset $(PRESET) --target lockstep_extras
-	$(CMAKE) --install build --prefix "$(PREFIX)"
+	$(CMAKE) --install $(BUILD) --prefix "$(PREFIX)"
 
 clean:
 	rm -rf build
 
-configure: .deps/installed
+configure: $(DEPS)/installed
 	$(CONFIGURE)
 
 # The first pass lists what the machine lacks. An existing .cuda/ is kept up to date.
-configure-cuda: .deps/installed
+configure-cuda: $(DEPS)/installed
 	$(CONFIGURE) -DLOCKSTEP_CUDA=AUTO
 	if [ -s $(BUILD)/cuda-missing-to-$(CUDA_PURPOSE) ] || [ -d .cuda ]; then $(MAKE) .cuda/installed; fi
 	$(CONFIGURE) -DLOCKSTEP_CUDA=ON
+
+# Two MPIs would have the same header and library names, so a site's gets an environment with none.
+.deps-no-mpi/installed: environment.yml
+	mkdir -p build
+	grep -v openmpi $< >build/no-mpi-environment.yml
+	tools/make-environment.sh build/no-mpi-environment.yml .deps-no-mpi
+	touch $@
 
 .deps/installed: environment.yml
 .cuda/installed: cuda-environment.yml

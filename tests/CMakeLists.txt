@@ -83,7 +83,8 @@ set_tests_properties(installed_command_starts PROPERTIES FIXTURES_REQUIRED insta
 if(NOT LOCKSTEP_SANITIZE)
   add_test(NAME installed_library_links
     COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/install.sh ${prefix} ${CMAKE_INSTALL_LIBDIR}
-      ${PROJECT_SOURCE_DIR} ${CMAKE_COMMAND} ${CMAKE_MAKE_PROGRAM} ${PKG_CONFIG_EXECUTABLE} ${CMAKE_C_COMPILER})
+      ${PROJECT_SOURCE_DIR} ${CMAKE_COMMAND} ${CMAKE_MAKE_PROGRAM} ${PKG_CONFIG_EXECUTABLE} ${CMAKE_C_COMPILER}
+      ${MPIRUN})
   set_tests_properties(installed_library_links PROPERTIES FIXTURES_REQUIRED installed)
 endif()
 
