@@ -1,8 +1,11 @@
-/* The fused all-reduce by itself. A bucket crosses between hosts while the one before it is
- * unpacked and the one after it is packed. */
+/* The fused all-reduce by itself, in three ways: by letter for a short sum on one host, by shards
+ * for a longer one, and by buckets between hosts. */
 #include "collectives/reducer.h"
 
+#include "collectives/carrier.h"
+
 #include <math.h>
+#include <stdalign.h>
 #include <stdlib.h>
 #include <string.h>
 #include <xxhash.h>
@@ -10,6 +13,20 @@
 /* A member may pack the next bucket while a slower one still unpacks the one before. */
 enum { TURNS = 3 };
 enum { DEFAULT_BUCKET_BYTES = 1 << 20, MAX_BUCKET_BYTES = 1 << 30 };
+
+/* A piece stays in the processors' caches, and a block in the nearest. */
+enum { LETTER_FLOATS = 1 << 8, PIECE_FLOATS = 1 << 17, BLOCK_FLOATS = 1 << 10 };
+
+/* Each member has two, used in turn: nobody can be two barriers ahead of a reader. */
+typedef struct lk_letter {
+  alignas(128) uint64_t hash; /* Of the sizes of its tensors. */
+  bool is_valid;
+  alignas(16) float values[LETTER_FLOATS];
+} letter;
+
+static size_t letter_bytes(const lk_world *world) {
+  return 2 * (size_t)world->group_size * sizeof(letter);
+}
 
 static lk_status reserve(lk_reducer *self, size_t bucket_bytes) {
   lk_world *world = self->world;
@@ -19,6 +36,7 @@ static lk_status reserve(lk_reducer *self, size_t bucket_bytes) {
   self->shared_bytes = TURNS * (size_t)world->group_size * self->bucket_floats * sizeof(float);
   LK_TRY(lk_world_agree(world, lk_host_comms_create(world, 1, LK_F32, &self->comms)));
   self->comm = lk_host_comm(self->comms, 0);
+  LK_TRY(lk_world_share(world, letter_bytes(world), (void **)&self->letters));
   return lk_world_share(world, self->shared_bytes, (void **)&self->buckets);
 }
 
@@ -41,6 +59,7 @@ void lk_reducer_destroy(lk_reducer *reducer) {
   if (!reducer) return;
   lk_host_comms_destroy(reducer->comms);
   lk_world_unshare(reducer->world, reducer->buckets, reducer->shared_bytes);
+  lk_world_unshare(reducer->world, reducer->letters, letter_bytes(reducer->world));
   free(reducer);
 }
 
@@ -81,6 +100,8 @@ static void unpack(cursor *to, lk_floats bucket) {
   }
 }
 
+/* A bucket crosses between hosts while the one before it is unpacked and the one after it is
+ * packed. */
 static lk_status sum_buckets(const lk_reducer *self, const lk_floats *tensors, size_t total,
                              float weight) {
   lk_comm *comm = self->comm;
@@ -103,6 +124,100 @@ static lk_status sum_buckets(const lk_reducer *self, const lk_floats *tensors, s
   return LK_OK;
 }
 
+static void skip(cursor *self, size_t count) {
+  while (count > 0)
+    count -= take(self, count).count;
+}
+
+/* Each sum goes back into the cache lines that its terms came in, which this core has just taken
+ * over. Writing anywhere else would cost another exchange between the cores. */
+static void sum_own_shard(const lk_reducer *self, cursor *own, float weight, lk_range shard) {
+  const lk_comm *comm = self->comm;
+  for (size_t at = shard.begin; at < shard.end;) {
+    lk_floats run = take(own, LK_MIN(shard.end - at, BLOCK_FLOATS));
+    float *terms = self->buckets + at;
+    if (weight != 1) pack(&(cursor){&run}, weight, run.values, run.count);
+    for (size_t member = 0; member < (size_t)comm->members; member++)
+      if (member != (size_t)comm->member)
+        lk_add_floats(run.values, terms + member * self->bucket_floats, run.count);
+    for (size_t member = 0; member < (size_t)comm->members; member++)
+      if (member != (size_t)comm->member)
+        memcpy(terms + member * self->bucket_floats, run.values, run.count * sizeof *terms);
+    at += run.count;
+  }
+}
+
+/* Each member lays out the shards that the others own, and finds their sums in the same place. */
+static lk_status sum_piece(const lk_reducer *self, cursor *place, float weight, size_t count) {
+  lk_comm *comm = self->comm;
+  float *bucket = self->buckets + (size_t)comm->member * self->bucket_floats;
+  lk_range shard = lk_own_shard(comm, count);
+  cursor before = *place;
+  skip(place, shard.begin);
+  cursor own = *place;
+  skip(place, lk_range_size(shard));
+
+  cursor copy = before;
+  pack(&copy, weight, bucket, shard.begin);
+  copy = *place;
+  pack(&copy, weight, bucket + shard.end, count - shard.end);
+  LK_TRY(comm->barrier(comm));
+  sum_own_shard(self, &own, weight, shard);
+  LK_TRY(comm->barrier(comm));
+  unpack(&before, (lk_floats){bucket, shard.begin});
+  unpack(place, (lk_floats){bucket + shard.end, count - shard.end});
+  return LK_OK;
+}
+
+static void add_letters(const letter *letters, int members, cursor *to, size_t count) {
+  for (size_t done = 0; done < count;) {
+    lk_floats run = take(to, count - done);
+    const float *first = letters[0].values + done;
+    const float *second = letters[1].values + done;
+    for (size_t i = 0; i < run.count; i++)
+      run.values[i] = first[i] + second[i];
+    for (int member = 2; member < members; member++)
+      lk_add_floats(run.values, letters[member].values + done, run.count);
+    done += run.count;
+  }
+}
+
+typedef struct request {
+  const lk_floats *tensors;
+  size_t total;
+  uint64_t hash;
+  float weight;
+  lk_status status; /* Of this process's arguments. */
+} request;
+
+static lk_status require_agreement(lk_world *world, const request *sum) {
+  LK_TRY(lk_world_agree(world, sum->status));
+  return lk_world_require_same(world, sum->hash, "the number or the sizes of its tensors");
+}
+
+/* Letters also show whether the members agree, which MPI would take longer to tell. */
+static lk_status sum_on_one_host(lk_reducer *self, const request *sum) {
+  lk_comm *comm = self->comm;
+  letter *letters = self->letters + self->letters_sent++ % 2 * (size_t)comm->members;
+  letter *own = &letters[comm->member];
+  bool is_short = sum->total <= LETTER_FLOATS;
+  own->hash = sum->hash;
+  own->is_valid = sum->status == LK_OK;
+  if (own->is_valid && is_short)
+    pack(&(cursor){sum->tensors}, sum->weight, own->values, sum->total);
+  LK_TRY(comm->barrier(comm));
+  for (int member = 0; member < comm->members; member++)
+    if (!letters[member].is_valid || letters[member].hash != sum->hash)
+      return require_agreement(self->world, sum);
+
+  cursor place = {sum->tensors};
+  if (is_short) add_letters(letters, comm->members, &place, sum->total);
+  size_t piece = LK_MIN(self->bucket_floats, PIECE_FLOATS);
+  for (size_t done = 0; !is_short && done < sum->total; done += piece)
+    LK_TRY(sum_piece(self, &place, sum->weight, LK_MIN(piece, sum->total - done)));
+  return LK_OK;
+}
+
 static lk_status measure(int count, const lk_floats *tensors, size_t *total, uint64_t *hash) {
   LK_REQUIRE(count == 0 || (count > 0 && tensors), "the list of tensors is missing");
   for (int i = 0; i < count; i++) {
@@ -114,14 +229,15 @@ static lk_status measure(int count, const lk_floats *tensors, size_t *total, uin
 }
 
 lk_status lk_reducer_sum(lk_reducer *reducer, int count, const lk_floats *tensors, double weight) {
-  size_t total = 0;
-  uint64_t hash = 0;
-  lk_status status = isfinite(weight) ? measure(count, tensors, &total, &hash)
-                                      : lk_fail(LK_INVALID, "the weight is %g", weight);
+  lk_world *world = reducer->world;
+  request sum = {.tensors = tensors, .weight = (float)weight};
+  sum.status = isfinite(weight) ? measure(count, tensors, &sum.total, &sum.hash)
+                                : lk_fail(LK_INVALID, "the weight is %g", weight);
+  if (world->size > 1 && world->group_count == 1 && !world->broken)
+    return sum_on_one_host(reducer, &sum);
   /* This also keeps a member from packing while another still unpacks the last call's sums. */
-  LK_TRY(lk_world_agree(reducer->world, status));
-  LK_TRY(lk_world_require_same(reducer->world, hash, "the number or the sizes of its tensors"));
-  status = sum_buckets(reducer, tensors, total, (float)weight);
+  LK_TRY(require_agreement(world, &sum));
+  lk_status status = sum_buckets(reducer, tensors, sum.total, sum.weight);
   if (status != LK_OK) lk_host_comms_quiesce(reducer->comms);
   return status;
 }

@@ -13,6 +13,8 @@ struct lk_reducer {
   size_t bucket_floats;
   float *buckets; /* In the group's shared memory: for each turn, one per member. */
   size_t shared_bytes;
+  struct lk_letter *letters; /* Shared too. */
+  uint64_t letters_sent;
 };
 
 #endif

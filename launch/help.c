@@ -8,7 +8,7 @@
 void print_overview(void) {
   printf("usage: [mpirun -np N] lockstep VERB ...\n\n");
   for (const verb *each = verbs; each->name; each++)
-    printf("  %-8s %s\n", each->name, each->summary);
+    printf("  %-17s %s\n", each->name, each->summary);
   printf("\n`lockstep VERB --help` lists a verb's options.\n");
 }
 

@@ -7,7 +7,7 @@
 #include <string.h>
 
 /* popt gives back each option's `val`: a bit for ours, and these for the rest. */
-enum { HELP = 1 << 8, FIRST_SETTING = 1 << 9 };
+enum { HELP = 1 << 9, FIRST_SETTING = 1 << 10 };
 
 static const struct poptOption own_options[] = {
     {"data", '\0', POPT_ARG_STRING, NULL, OPTION_DATA,
@@ -25,6 +25,8 @@ static const struct poptOption own_options[] = {
     {"quiet", '\0', POPT_ARG_NONE, NULL, OPTION_QUIET, "print only warnings and errors", NULL},
     {"verify", '\0', POPT_ARG_NONE, NULL, OPTION_VERIFY,
      "only check every byte of a run against its checksums", NULL},
+    {"max-mb", '\0', POPT_ARG_STRING, NULL, OPTION_MAX_MB, "MiB of the largest sum (default 1024)",
+     "N"},
 };
 enum { OWN_OPTIONS = sizeof own_options / sizeof own_options[0] };
 
@@ -46,12 +48,20 @@ static lk_status add_data(lk_data **data, const char *source) {
   return status == LK_OK ? lk_data_add(*data, source) : status;
 }
 
+static lk_status read_max_mb(command *self, const char *argument) {
+  char *end = NULL;
+  self->max_mb = strtod(argument, &end);
+  if (*end == '\0' && self->max_mb >= 0.001 && self->max_mb <= 4096) return LK_OK;
+  return lk_error(LK_INVALID, "--max-mb %s: it must be a number from 0.001 to 4096", argument);
+}
+
 static lk_status take_option(command *self, int option, const char *argument) {
   self->whole |= option == OPTION_WHOLE;
   self->json |= option == OPTION_JSON;
   self->quiet |= option == OPTION_QUIET;
   self->verify |= option == OPTION_VERIFY;
   self->wants_help |= option == HELP;
+  if (option == OPTION_MAX_MB) return read_max_mb(self, argument);
   if (option == OPTION_DATA) return add_data(&self->data, argument);
   if (option == OPTION_EVAL_DATA) return add_data(&self->eval_data, argument);
   if (option >= FIRST_SETTING)
@@ -92,7 +102,7 @@ static lk_status read_words(command *self, poptContext parser) {
   if (option < -1)
     return refuse_option(self, poptBadOption(parser, POPT_BADOPTION_NOALIAS), option);
 
-  const char *target = poptGetArg(parser);
+  const char *target = chosen->takes_no_target ? "" : poptGetArg(parser);
   if (!target) return lk_error(LK_INVALID, "usage: lockstep %s %s", chosen->name, chosen->usage);
   if (poptPeekArg(parser))
     return lk_error(LK_INVALID, "'%s' is one argument too many; usage: lockstep %s %s",

@@ -16,6 +16,7 @@ enum {
   OPTION_VERIFY = 1 << 5,
   OPTION_WHOLE = 1 << 6,
   OPTION_DOT = 1 << 7,
+  OPTION_MAX_MB = 1 << 8,
 };
 
 typedef struct command command;
@@ -26,6 +27,7 @@ typedef struct verb {
   unsigned options, required_options;
   lk_status (*run)(command *);
   const char *examples[4]; /* Up to a NULL. */
+  bool takes_no_target;
 } verb;
 
 enum { MAX_OPTIONS = 80 };
@@ -38,6 +40,7 @@ struct command {
   const verb *verb;
   char *target, *out; /* The model or run, and where to write. */
   char *dot;          /* Where to draw. */
+  double max_mb;      /* 0 unless it is given. */
   lk_data *data, *eval_data;
   lk_settings *settings;
   bool json, whole, quiet, verify, wants_help;

@@ -1,5 +1,6 @@
 #include "launch/verbs.h"
 
+#include "launch/bench_collectives.h"
 #include "launch/progress.h"
 #include "launch/signals.h"
 
@@ -218,5 +219,14 @@ const verb verbs[] = {
      0,
      report,
      {"lockstep report run"}},
+    {"bench-collectives",
+     "[--max-mb N] [--json]",
+     "Time the all-reduce from 4 bytes to 1 GiB, beside MPI_Allreduce",
+     0,
+     OPTION_JSON | OPTION_MAX_MB,
+     0,
+     bench_collectives,
+     {"mpirun -np 2 lockstep bench-collectives"},
+     .takes_no_target = true},
     {0},
 };

@@ -19,15 +19,16 @@ static float value_at(size_t index, int rank, int round) {
   return (float)(index % 251 * (size_t)(rank + 1) + (size_t)round);
 }
 
-/* Each rank weighs its number, so rank 0's values must not be read. */
+/* Each rank weighs its number, so rank 0's values must not be read. Long and short sums go
+ * different ways, and take turns. */
 static lk_status check_sums(lk_world *world, lk_reducer *reducer, int round) {
   static float values[FLOATS];
   int rank = lk_world_rank(world);
-  size_t count = FLOATS - 7 * (size_t)round;
+  size_t count = (round % 2 ? FLOATS : FLOATS / 15) - 7 * (size_t)round;
   for (size_t i = 0; i < FLOATS; i++)
     values[i] = rank == 0 ? NAN : value_at(i, rank, round);
   values[count] = -1;
-  lk_floats tensors[] = {{values + 1000, count - 1000}, {NULL, 0}, {values, 1}, {values + 1, 999}};
+  lk_floats tensors[] = {{values + 100, count - 100}, {NULL, 0}, {values, 1}, {values + 1, 99}};
   LK_TRY(lk_reducer_sum(reducer, LK_COUNT(tensors), tensors, rank));
   for (size_t i = 0; i < count; i++) {
     float want = 0;
@@ -184,6 +185,20 @@ static void three_ranks_meet_over_mpi(void **state) {
   three_ranks_meet_in_shared_memory(state);
 }
 
+/* It checks every sum that it times. */
+static void the_command_times_each_size(void **state) {
+  for (int ranks = 2; ranks <= 3; ranks++) {
+    const char *rows = lockstep_output(ranks, "bench-collectives --max-mb 0.25 --json");
+    assert_int_equal(count_of(rows, "\n"), 9);
+    const char *last = strstr(rows, "{\"bytes\": 262144");
+    expect(last, "the largest size is missing: %s", rows);
+    double sent = 262144.0 * 2 * (ranks - 1) / ranks;
+    expect_near(number_in(last, "bus_gb_per_s"), 1e-3 * sent / number_in(last, "us"), 0.01);
+  }
+  expect_contains(run_lockstep(WITHOUT_MPIRUN, "bench-collectives").errors, "two ranks or more");
+  expect_contains(run_lockstep(WITHOUT_MPIRUN, "bench-collectives --max-mb x").errors, "a number");
+}
+
 static lk_store *opened(int keep) {
   lk_store *store = NULL;
   expect_ok(lk_store_open(test_world(), test_path("store"), keep, &store));
@@ -297,6 +312,7 @@ int main(int count, char **words) {
   const struct CMUnitTest tests[] = {
       TEST(three_ranks_meet_in_shared_memory),
       TEST(three_ranks_meet_over_mpi),
+      TEST(the_command_times_each_size),
       TEST(every_dtype_is_restored),
       TEST(the_newest_are_kept_and_a_damaged_one_is_passed_over),
       TEST(mistakes_lose_nothing),

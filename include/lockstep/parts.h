@@ -28,6 +28,14 @@ typedef struct lk_floats {
 LK_API LK_MUST_USE lk_status lk_reducer_sum(lk_reducer *reducer, int count,
                                             const lk_floats *tensors, double weight);
 
+typedef struct lk_sum_timing {
+  double seconds, mpi_seconds; /* Of one lk_reducer_sum(), and of one MPI_Allreduce(). */
+} lk_sum_timing;
+
+/* Checks both ways of summing `count` floats in place, and then times them in turns. It gives the
+ * median round of the slowest process. The world must have two processes or more. */
+LK_API LK_MUST_USE lk_status lk_reducer_time(lk_reducer *reducer, size_t count, lk_sum_timing *out);
+
 /* ---- Sync batch norm ---- */
 
 /* One process's input, as [outer, channels, inner]: that is [N, C, H * W] for NCHW images, and
