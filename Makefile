@@ -5,6 +5,7 @@ DEPS := $(if $(MPI),.deps-no-mpi,.deps)
 PRESET ?= $(if $(MPI),site-mpi,release)
 PREFIX ?= /usr/local
 CMAKE_FLAGS ?=
+PYTHON ?= python3
 CMAKE := $(DEPS)/bin/cmake
 CONFIGURE = LOCKSTEP_MPI=$(MPI) $(CMAKE) --preset $(PRESET) --log-level=WARNING $(CMAKE_FLAGS)
 BUILD = build$(if $(filter-out release,$(PRESET)),/$(PRESET))
@@ -14,7 +15,7 @@ ifneq ($(words $(CURDIR)),1)
 $(error The path "$(CURDIR)" has a space, which conda's pkg-config cannot handle. Move the checkout to a path without one)
 endif
 
-.PHONY: all configure configure-cuda cuda test test-threads test-cuda test-peers bundle demo op-reference lint parity bench install clean
+.PHONY: all configure configure-cuda cuda test test-threads test-cuda test-peers test-python wheel bundle demo op-reference lint parity bench install clean
 
 all: configure
 	$(CMAKE) --build --preset $(PRESET) --target lockstep_command fashion_net
@@ -45,6 +46,18 @@ test-peers: all .bench/peers/installed .bench/exporters/installed
 	.bench/peers/bin/python tests/peers/fine_tune.py
 	.bench/exporters/bin/python tests/peers/exporters.py paddle
 	.bench/exporters/bin/python tests/peers/exporters.py keras
+
+wheel: .deps/installed
+	rm -rf build/dist
+	$(PYTHON) -m pip wheel . --no-deps --wheel-dir build/dist --config-settings build-dir=build/wheel
+
+# The tests use the installed wheel. PYTEST_FLAGS="-m install" runs the slow ones of installing.
+test-python: PYTHON = .bench/peers/bin/python
+test-python: .bench/peers/installed wheel
+	$(PYTHON) -m venv --system-site-packages .bench/wheel
+	.bench/wheel/bin/pip install --quiet 'pytest>=8,<10'
+	.bench/wheel/bin/pip install --quiet --force-reinstall --no-deps build/dist/*.whl
+	.bench/wheel/bin/pytest $(PYTEST_FLAGS)
 
 bundle:
 	$(MAKE) configure-cuda PRESET=release

@@ -20,3 +20,4 @@ dependencies:
   - popt
   - dlpack >=1,<2
   - cmocka
+  - patchelf >=0.18

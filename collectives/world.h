@@ -57,8 +57,6 @@ static inline void lk_world_begin_collective(lk_world *world, const char *name) 
   atomic_store_explicit(&world->collective, world->collective + 1, memory_order_release);
 }
 
-lk_status lk_world_broadcast(lk_world *world, void *data, size_t bytes);
-
 /* Sends and receives at once. A side with no bytes is skipped. */
 lk_status lk_world_exchange(lk_world *world, int to_rank, const void *send, size_t send_bytes,
                             int from_rank, void *receive, size_t receive_bytes);

@@ -44,6 +44,8 @@ add_test(NAME op_reference_is_current COMMAND op_reference --check ${PROJECT_SOU
 
 add_executable(cluster_cost ../bench/cluster_cost.c ../bench/delay_line.c)
 target_link_libraries(cluster_cost PRIVATE test_support)
+add_executable(frontend_steps ../bench/frontend_steps.c)
+target_link_libraries(frontend_steps PRIVATE lockstep)
 
 if(LOCKSTEP_SANITIZE_THREADS)
   add_lockstep_test(test_ranks_apart test_ranks CUDA_VISIBLE_DEVICES=-1

@@ -9,7 +9,7 @@ sources() {
 sources '*.c' '*.h' '*.cuh' | xargs clang-format --dry-run --Werror
 ruff format --check
 ruff check
-mypy bench tests/peers
+mypy bench tests/peers python/lockstep python/tests tools
 
 # The vector kernels are built once per instruction set, and clang-tidy would check every build.
 # It gets the last, which is the widest. One file keeps all, for the other branches of vector.h.

@@ -80,6 +80,15 @@ lk_status lk_world_broadcast(lk_world *world, void *data, size_t bytes) {
   return world->size > 1 ? broadcast(world, world->mpi->all, 0, data, bytes) : LK_OK;
 }
 
+lk_status lk_world_sum(lk_world *world, int64_t *counts, int length) {
+  lk_world_begin_collective(world, "sum of counts");
+  if (world->size == 1) return LK_OK;
+  MPI_Request request = MPI_REQUEST_NULL;
+  LK_MPI_LOCKED(world, MPI_Iallreduce(MPI_IN_PLACE, counts, length, MPI_INT64_T, MPI_SUM,
+                                      world->mpi->all, &request));
+  return lk_mpi_wait(world, (lk_deadline){0}, &request, "the other ranks");
+}
+
 typedef struct verdict {
   lk_status status;
   char message[LK_MESSAGE_BYTES];

@@ -45,6 +45,12 @@ LK_API LK_MUST_USE lk_status lk_world_agree(lk_world *world, lk_status status);
 LK_API LK_MUST_USE lk_status lk_world_require_same(lk_world *world, uint64_t value,
                                                    const char *what);
 
+/* Copies rank 0's bytes to every process. All give the same size. */
+LK_API LK_MUST_USE lk_status lk_world_broadcast(lk_world *world, void *data, size_t bytes);
+
+/* Sums counts in place over the processes. */
+LK_API LK_MUST_USE lk_status lk_world_sum(lk_world *world, int64_t *counts, int length);
+
 /* Whether this process should print the error just returned, so that it appears once: rank 0, the
  * one whose watchdog has ended the job, or one that has lost touch with the others. Not collective.
  */
