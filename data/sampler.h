@@ -9,7 +9,6 @@ typedef struct lk_sampler {
   uint64_t seed;
   bool shuffles;
   int64_t first_held; /* Without shuffling: the place of the arrays' first sample. */
-
 } lk_sampler;
 
 /* A run of places in one epoch's order. */

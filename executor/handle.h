@@ -18,10 +18,12 @@ typedef struct lk_access {
 typedef struct lk_handle {
   enum { LK_FEED, LK_LAUNCH, LK_FETCH } kind;
   lk_lane lane;
-  const lk_op_def *op; /* NULL for a fetch. */
-  const char *name;    /* A feed's input, a fetch's result, or the node's name; may be NULL. */
-  lk_kernel *kernel;   /* For a launch. */
-  lk_tensor host;      /* Where a feed copies from, and a fetch to. */
+  const lk_op_def *op;  /* NULL for a fetch. */
+  const char *name;     /* A feed's input, a fetch's result, or the node's name; may be NULL. */
+  lk_kernel *kernel;    /* For a launch. */
+  const char *operands; /* The types of its first few, for a trace. */
+  double multiply_adds;
+  lk_tensor host; /* Where a feed copies from, and a fetch to. */
   int access_count;
   lk_access *accesses; /* The operands, and after a launch's its scratch. */
 

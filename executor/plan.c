@@ -106,6 +106,20 @@ static bool is_computed_in_place(const builder *self, const lk_node *node) {
   return state.region == value.region && state.address == value.address;
 }
 
+static const char *describe_operands(const lk_graph *g, const lk_node *node, lk_arena *arena) {
+  enum { MOST_SHOWN = 3 };
+  lk_text text;
+  text.length = 0;
+  for (int i = 0; i < node->input_count + LK_MIN(node->output_count, 1); i++) {
+    const lk_type *type = &lk_operand_of(g, node, i)->type;
+    bool is_output = i == node->input_count;
+    if (is_output || (i < MOST_SHOWN && node->inputs[i]))
+      lk_text_add(&text, is_output ? " -> " : " ", "%s%s", lk_dtype_name(type->dtype),
+                  LK_SHOW(type->shape));
+  }
+  return lk_arena_format(arena, "%s", text.length ? text.text : "");
+}
+
 static lk_status add_launch(builder *self, const lk_node *node) {
   lk_kernel *kernel = self->kernels[node->place];
   bool is_collective = node->op->traits & LK_COLLECTIVE;
@@ -115,6 +129,9 @@ static lk_status add_launch(builder *self, const lk_node *node) {
                      .op = node->op,
                      .kernel = kernel,
                      .access_count = operands + 1};
+  draft.operands = describe_operands(self->graph, node, &self->plan->arena);
+  LK_ALLOCATED(draft.operands);
+  if (node->op->multiply_adds) draft.multiply_adds = node->op->multiply_adds(self->graph, node);
   self->kernels[node->place] = NULL;
   lk_handle *handle = NULL;
   LK_TRY(add_handle(self->plan, draft, node->name, &handle));

@@ -29,6 +29,15 @@ static lk_value scores_of(lk_graph *g, const lk_node *node) {
   return scores;
 }
 
+/* A causal mask spares about half. The gradient has twice the forward's. */
+static double multiply_adds(const lk_graph *g, const lk_node *node) {
+  const lk_value *in = node->inputs;
+  double scores =
+      (double)lk_span(&lk_info(g, in[0])->type.shape, 0, 3) * (double)lk_dim(g, in[1], 2);
+  double forward = scores * (double)(lk_dim(g, in[0], 3) + lk_dim(g, in[2], 3));
+  return forward * (node->attrs.causal ? 0.5 : 1) * (node->op == &lk_op_attention ? 1 : 2);
+}
+
 /* ---- attention(q, k, v) -> y, and the log-sum-exp of each query's scores ---- */
 
 static void attention_expand(lk_graph *g, const lk_node *node, lk_value *out) {
@@ -60,6 +69,7 @@ const lk_op_def lk_op_attention = {
     .infer = attention_infer,
     .grad = attention_grad,
     .expand = attention_expand,
+    .multiply_adds = multiply_adds,
     .sample_axis = attention_sample_axis,
     .input_layouts = {LK_HEADS, LK_HEADS, LK_HEADS},
     .output_layout = LK_HEADS,
@@ -102,6 +112,7 @@ const lk_op_def lk_op_attention_grad = {
     .output_count = 3,
     .infer = gradient_infer,
     .expand = gradient_expand,
+    .multiply_adds = multiply_adds,
     .input_layouts = {LK_HEADS, LK_HEADS, LK_HEADS, LK_HEADS, LK_HEADS},
     .output_layout = LK_HEADS,
     .low_inputs = ~LK_BIT(5),

@@ -79,6 +79,12 @@ static lk_status convolve(const lk_node *node, const lk_tensor *in, const lk_ten
   return LK_OK;
 }
 
+static double multiply_adds(const lk_graph *g, const lk_node *node) {
+  lk_value y = node->op == &lk_op_conv ? node->outputs[0] : node->inputs[0];
+  lk_value filter = node->op == &lk_op_conv_filter_grad ? node->outputs[0] : node->inputs[1];
+  return (double)lk_size_of(g, y) * (double)lk_span(&lk_info(g, filter)->type.shape, 1, 4);
+}
+
 /* ---- conv(x, filter, bias, addend) ---- */
 
 static lk_status conv_infer(lk_node *node, const lk_type *in, lk_type *out) {
@@ -110,6 +116,7 @@ const lk_op_def lk_op_conv = {
     .infer = conv_infer,
     .grad = conv_grad,
     .reference = conv_reference,
+    .multiply_adds = multiply_adds,
     .input_layouts = {LK_CHANNELS_LAST},
     .output_layout = LK_CHANNELS_LAST,
     .low_inputs = LK_BIT(0) | LK_BIT(1),
@@ -164,6 +171,7 @@ const lk_op_def lk_op_conv_input_grad = {
     .infer = gradient_infer,
     .grad = transposed_conv_grad,
     .reference = input_grad_reference,
+    .multiply_adds = multiply_adds,
     .input_layouts = {LK_CHANNELS_LAST},
     .output_layout = LK_CHANNELS_LAST,
     .low_inputs = LK_BIT(0) | LK_BIT(1),
@@ -177,6 +185,7 @@ const lk_op_def lk_op_conv_filter_grad = {
     .output_count = 1,
     .infer = gradient_infer,
     .reference = filter_grad_reference,
+    .multiply_adds = multiply_adds,
     .input_layouts = {LK_CHANNELS_LAST, LK_CHANNELS_LAST},
     .low_inputs = LK_BIT(0) | LK_BIT(1),
     .full_outputs = LK_BIT(0),

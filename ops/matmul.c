@@ -101,6 +101,11 @@ static void gemm_grad(lk_graph *g, const lk_node *node, lk_value dy, lk_value *d
   dx[0] = flip_a ? lk_gemm(g, b, flip_b, dy, true) : lk_gemm(g, dy, false, b, !flip_b);
 }
 
+static double gemm_multiply_adds(const lk_graph *g, const lk_node *node) {
+  int64_t depth = lk_dim(g, node->inputs[0], node->attrs.transpose_a ? -2 : -1);
+  return (double)lk_size_of(g, node->outputs[0]) * (double)depth;
+}
+
 const lk_op_def lk_op_gemm = {
     .name = "gemm",
     .input_count = 4,
@@ -110,6 +115,7 @@ const lk_op_def lk_op_gemm = {
     .grad = gemm_grad,
     .reference = gemm_reference,
     .sample_axis = gemm_sample_axis,
+    .multiply_adds = gemm_multiply_adds,
     .input_layouts = {LK_MATRICES, LK_MATRICES},
     .low_inputs = LK_BIT(0) | LK_BIT(1),
     .full_inputs = LK_BIT(2),

@@ -88,6 +88,8 @@ struct lk_op_def {
    * axis 0 of input 0 and nothing else. */
   int (*sample_axis)(const lk_graph *g, const lk_node *node, int input, int axis);
 
+  /* For the ops whose time goes into products: how many their definition has. */
+  double (*multiply_adds)(const lk_graph *g, const lk_node *node);
   /* Variadic inputs all use entry 0, and an addend follows the output. The output layout holds
    * for the outputs of the first one's rank; others are row-major. */
   lk_layout input_layouts[LK_MAX_FIXED_INPUTS];

@@ -46,7 +46,6 @@ static lk_status adopt_model(lk_engine *engine, const lk_graph *graph) {
     engine->was_trainable[i] = model->weights[i].trainable;
     model->weights[i].trainable &= !frozen[i];
   }
-
   return LK_OK;
 }
 
@@ -171,7 +170,6 @@ static lk_status reserve_workspaces(lk_engine *engine) {
     own->samples = lk_arena_alloc(&engine->arena, own->most_rows, sizeof *own->samples);
     LK_ALLOCATED(own->samples);
     own->listed_rows = own->most_rows;
-
     lk_state_regions(&engine->state, r, own->regions);
   }
   return LK_OK;

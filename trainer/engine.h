@@ -37,7 +37,6 @@ typedef struct lk_replica {
   char *regions[LK_REGION_COUNT];
   int64_t *samples; /* Room for one part's sample numbers: `listed_rows` of them. */
   size_t listed_rows;
-
   struct lk_image_reader {
     const lk_task *task;
     lk_prefetcher *prefetcher;

@@ -81,7 +81,6 @@ static uint64_t key_of(const lk_portion *own, const lk_extent *extents) {
     if (own->task->sets[i].need != LK_ANY_LENGTH)
       key = lk_random(key, (uint64_t)extents[i].longest);
   }
-
   return key;
 }
 

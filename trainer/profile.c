@@ -47,15 +47,18 @@ typedef struct span {
   const char *op, *node;
   lk_lane lane;
   double begin, end;
+  const char *operands;
+  double multiply_adds;
 } span;
 
 /* A name that is not UTF-8 is left out. */
 static lk_status add_span(lk_profile *self, int replica, int64_t step, span own) {
   json_t *event =
-      json_pack("{s:s, s:s, s:i, s:i, s:f, s:f, s:{s:I, s:o*}}", "ph", "X", "name", own.op, "pid",
-                replica + 1, "tid", replica * LK_LANE_COUNT + (int)own.lane + 1, "ts",
-                1e6 * (own.begin - self->origin), "dur", 1e6 * (own.end - own.begin), "args",
-                "step", (json_int_t)step, "node", json_string(own.node));
+      json_pack("{s:s, s:s, s:i, s:i, s:f, s:f, s:{s:I, s:o*, s:s*, s:o*}}", "ph", "X", "name",
+                own.op, "pid", replica + 1, "tid", replica * LK_LANE_COUNT + (int)own.lane + 1,
+                "ts", 1e6 * (own.begin - self->origin), "dur", 1e6 * (own.end - own.begin), "args",
+                "step", (json_int_t)step, "node", json_string(own.node), "operands", own.operands,
+                "multiply_adds", own.multiply_adds > 0 ? json_real(own.multiply_adds) : NULL);
   LK_ALLOCATED(json_array_append_new(self->timeline, event) == 0);
   return LK_OK;
 }
@@ -72,8 +75,13 @@ lk_status lk_profile_add(lk_profile *self, const lk_plan *plan, double began, lk
     if (timing == LK_TRACED) LK_TRY(add_span(self, replica, step, own));
     if (i == plan->handle_count) return LK_OK;
     const lk_handle *handle = &plan->handles[i];
-    own = (span){handle->op ? handle->op->name : fetching, handle->name, handle->lane, own.end,
-                 handle->ended_at};
+    own = (span){handle->op ? handle->op->name : fetching,
+                 handle->name,
+                 handle->lane,
+                 own.end,
+                 handle->ended_at,
+                 handle->operands,
+                 handle->multiply_adds};
   }
 }
 

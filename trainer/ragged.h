@@ -14,7 +14,6 @@ typedef struct lk_sequence_set {
   int64_t rows, shortest, longest;
   lk_length_need need;
   bool is_one_batch; /* Of many that are fed, which should share plans. */
-
 } lk_sequence_set;
 
 /* Checks the offsets, and fills in the counts. */

@@ -21,7 +21,6 @@ typedef struct start {
   } origin; /* Rank 0 decides it. */
   int64_t fed_samples;
   json_t *stored;
-
   const lk_graph *given_graph;
   lk_graph *stored_graph, *adapted_graph;
   lk_checkpoint checkpoint; /* Open on rank 0. The others have only its state. */
@@ -85,7 +84,6 @@ static lk_status recall_run(start *self) {
              job->folder);
   LK_REQUIRE(was_fed || !job->feeding, "%s draws its batches from a data set, and cannot be fed",
              job->folder);
-
   LK_TRY(lk_settings_inherit(&self->settings, json_object_get(self->stored, "settings"), true));
   LK_TRY(reopen_data(json_object_get(self->stored, "data"), "--data", &self->trainer->own_data,
                      &job->data));
@@ -115,7 +113,6 @@ static lk_status suit_settings_to_feeding(start *self) {
 static lk_status gather_job(start *self) {
   if (self->origin.resumes) LK_TRY(recall_run(self));
   if (self->job.feeding) LK_TRY(suit_settings_to_feeding(self));
-
   const lk_job *job = &self->job;
   LK_REQUIRE(job->graph, "rank %d has no graph", self->world->rank);
   LK_REQUIRE(job->data, "there is no data to train on");
@@ -170,7 +167,6 @@ static lk_status check_tasks(start *self) {
   LK_TRY(lk_engine_add_task(engine, &trainer->training, LK_TRAINING, self->job.data,
                             settings->steps ? settings->steps : INT64_MAX));
   if (self->job.feeding) lk_feeder_adopt(&trainer->feeder, &trainer->training);
-
   if (self->job.folder && settings->keep == 1)
     LK_TRY(lk_engine_add_task(engine, &trainer->trial, LK_SCORING, self->job.data, 1));
   LK_TRY(lk_world_require_same(self->world, self->job.eval_data != NULL, "--eval-data"));
@@ -186,7 +182,6 @@ static lk_status check_data(start *self) {
   LK_TRY(lk_describe_data(&self->trainer->training, &self->data));
   LK_ALLOCATED(!job->feeding || json_object_set_new(self->data, "fed", json_true()) == 0);
   if (self->stored && !job->feeding)
-
     LK_TRY(lk_check_data(job->folder, json_object_get(self->stored, "data"), self->data));
   return job->eval_data ? lk_describe_data(&self->trainer->scoring, &self->eval_data) : LK_OK;
 }
@@ -288,7 +283,6 @@ static lk_status set_up(start *self) {
   LK_TRY(lk_world_agree(world, find_origin(self)));
   LK_TRY(spread_origin(self));
   LK_TRY(take_example(self));
-
   LK_TRY(lk_world_agree(world, gather_job(self)));
   LK_TRY(lk_world_agree(world, check_tasks(self)));
   LK_TRY(lk_world_agree(world, check_data(self)));

@@ -31,7 +31,6 @@ static lk_status specialize(const lk_task *task, lk_graph model, const lk_step_s
   LK_ALLOCATED(bindings);
   for (int i = 0; i < task->input_count; i++)
     bindings[i] = binding_of(task, &task->inputs[i], size);
-
   model.share = size->share;
   return lk_specialize(&model, task->input_count, bindings, task->mode == LK_TRAINING, arena, out);
 }
@@ -143,7 +142,6 @@ static lk_status add_gradients(lk_graph *g, const lk_fetches *fetches) {
     int weight = fetches->items[i].gradient_of;
     if (weight >= 0 && gradients[weight]) fetch(g, fetches->items[i].name, gradients[weight]);
   }
-
   return lk_graph_status(g);
 }
 
@@ -180,7 +178,6 @@ lk_status lk_build_step(const lk_task *task, const lk_step_size *size, lk_arena 
   lk_graph_scope(g, "loss");
   for (int i = 0; task->mode != LK_PREDICTING && i < g->result_count; i++)
     if (is_term(&g->results[i]))
-
       g->results[i].value = lk_reduce_sum(g, g->results[i].value, 0, NULL, false);
   return task->mode == LK_TRAINING ? add_gradients(g, task->fetches) : lk_graph_status(g);
 }

@@ -242,7 +242,6 @@ static lk_status check_labels(checker *self) {
   const lk_targets *targets = &task->wanted;
   /* Any process's share of any batch may. */
   task->ignores_labels |= task->is_fed && targets->classes;
-
   LK_TRY(count_rows(self, "label", task->labels, task->output_sets[0]));
   const lk_shape *shape = &task->labels->type.shape;
   lk_shape wanted = squeezed(&targets->shape, 0);

@@ -128,7 +128,6 @@ static lk_status save(lk_trainer *trainer, bool in_background) {
   LK_TRY(try_weights(trainer, &request.displaces_older));
   lk_batch next = {0};
   if (!trainer->training.is_fed) next = lk_batch_at(&trainer->training.sampler, request.step);
-
   json_t *scaler = lk_loss_scaler_to_json(&trainer->scaler);
   if (scaler || !trainer->scaler.is_on)
     request.state =
@@ -163,7 +162,6 @@ static lk_status take_step(lk_trainer *trainer, const lk_task *task) {
   bool trains = !trainer->owes_evaluation && !lk_trainer_is_finished(trainer);
   if (trains) LK_TRY(train_batch(trainer, task, &job));
   stops |= job.totals[LK_STOP_VOTES] > 0;
-
   if (trainer->owes_evaluation && !stops) LK_TRY(evaluate(trainer, &stops));
   progress->finished = lk_trainer_is_finished(trainer);
   stops &= !progress->finished;
