@@ -69,7 +69,7 @@ FUNCTION(hard_sigmoid) {
 }
 
 FUNCTION(hard_swish) {
-  return lk_mul(g, x, ramp(g, x, 1.0 / 6, 0.5));
+  return lk_emit(g, &lk_op_hard_swish, NULL, LK_INPUTS(x));
 }
 
 FUNCTION(swish) {

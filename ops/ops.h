@@ -13,6 +13,7 @@
   X(sqrt) X(exp) X(log) X(erf) X(tanh) X(sigmoid) X(relu) X(gelu) X(gelu_tanh) \
   X(abs) X(floor) X(round) X(sin) X(cos) X(asin) X(acos) X(atan) X(log1p) X(maximum) X(minimum) \
   X(floor_divide) X(fmod) X(bit_and) X(bit_or) X(bit_xor) X(detach) \
+  X(silu) X(hard_swish) X(silu_grad) X(hard_swish_grad) \
   X(binary_cross_entropy) X(relu_grad) X(gelu_grad) X(gelu_tanh_grad) X(chain) \
   /* views.c, indexing.c, reduce.c */ \
   X(reshape) X(transpose) X(slice) X(expand) X(squeeze) \

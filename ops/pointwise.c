@@ -248,12 +248,16 @@ UNARY(log1p, LOG1P, float_infer, lk_log1p_grad)
 UNARY(relu, RELU, float_infer, lk_relu_grad)
 UNARY(gelu, GELU, float_infer, lk_gelu_grad)
 UNARY(gelu_tanh, GELU_TANH, float_infer, lk_gelu_tanh_grad)
+POINTWISE(silu, 1, SILU, float_infer, lk_silu_grad)
+POINTWISE(hard_swish, 1, HARD_SWISH, float_infer, lk_hard_swish_grad)
 POINTWISE(where, 3, WHERE, where_infer, lk_where_grad)
 /* (x, limit, levels) */
 POINTWISE(round_to_levels, 3, ROUND_TO_LEVELS, float_infer, lk_straight_through_grad)
 POINTWISE(cast, 1, COPY, typed_infer, lk_cast_grad)
 POINTWISE(copy, 1, COPY, any_infer, NULL)
-/* (the activation's output for ReLU and its input for GELU, dy) */
+/* (the activation's output for ReLU and its input for the others, dy) */
+POINTWISE(silu_grad, 2, SILU_GRAD, float_infer, NULL)
+POINTWISE(hard_swish_grad, 2, HARD_SWISH_GRAD, float_infer, NULL)
 POINTWISE(relu_grad, 2, RELU_GRAD, float_infer, NULL)
 POINTWISE(gelu_grad, 2, GELU_GRAD, float_infer, NULL)
 POINTWISE(gelu_tanh_grad, 2, GELU_TANH_GRAD, float_infer, NULL)

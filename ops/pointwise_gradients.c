@@ -88,6 +88,14 @@ GRADIENT(relu) {
   dx[0] = lk_emit(g, &lk_op_relu_grad, NULL, LK_INPUTS(node->outputs[0], dy));
 }
 
+GRADIENT(silu) {
+  dx[0] = lk_emit(g, &lk_op_silu_grad, NULL, LK_INPUTS(node->inputs[0], dy));
+}
+
+GRADIENT(hard_swish) {
+  dx[0] = lk_emit(g, &lk_op_hard_swish_grad, NULL, LK_INPUTS(node->inputs[0], dy));
+}
+
 GRADIENT(gelu) {
   dx[0] = lk_emit(g, &lk_op_gelu_grad, NULL, LK_INPUTS(node->inputs[0], dy));
 }

@@ -153,6 +153,14 @@ static lk_value spelled_gelu_tanh(lk_graph *g, const lk_value *x) {
   return gated_by_tanh(g, x[0], 0.044715);
 }
 
+static lk_value spelled_silu(lk_graph *g, const lk_value *x) {
+  return lk_mul(g, lk_sigmoid(g, x[0]), x[0]);
+}
+
+static lk_value gated_by_another(lk_graph *g, const lk_value *x) {
+  return lk_mul(g, x[0], lk_sigmoid(g, lk_neg(g, x[0])));
+}
+
 static lk_value steeper_gelu_tanh(lk_graph *g, const lk_value *x) {
   return gated_by_tanh(g, x[0], 0.045);
 }
@@ -230,6 +238,8 @@ static void patterns_fire_and_near_misses_do_not(void **state) {
       {spelled_gelu, "f32[3,37]", " gelu_grad ", true},
       {wider_gelu, "f32[3,37]", " gelu_grad ", false},
       {spelled_gelu_tanh, "f32[3,37]", " gelu_tanh_grad ", true},
+      {spelled_silu, "f32[3,37]", " silu_grad ", true},
+      {gated_by_another, "f32[3,37]", " silu_grad ", false},
       {steeper_gelu_tanh, "f32[3,37]", " gelu_tanh_grad ", false},
       {needlessly_guarded_attention, heads, " attention_grad ", true},
   };

@@ -20,6 +20,7 @@ lk_value lk_without_factors(const lk_graph *g, lk_value value, double *scale);
 /* Layer and RMS norm, and then their scale and bias. */
 lk_value lk_raise_row_norm(lk_graph *g, const lk_node *node);
 lk_value lk_raise_gelu(lk_graph *g, const lk_node *node);
+lk_value lk_raise_silu(lk_graph *g, const lk_node *node);
 lk_value lk_raise_guarded_softmax(lk_graph *g, const lk_node *node);
 
 #endif

@@ -140,6 +140,7 @@ static lk_value raise_node(lk_graph *g, const lk_node *node) {
   if (node->op == &lk_op_add || node->op == &lk_op_mul || node->op == &lk_op_div) {
     lk_value raised = lk_raise_row_norm(g, node);
     if (!raised && node->op == &lk_op_add) return raise_residual(g, node);
+    if (!raised && node->op == &lk_op_mul) raised = lk_raise_silu(g, node);
     return !raised && node->op == &lk_op_mul ? lk_raise_gelu(g, node) : raised;
   }
   if (node->op == &lk_op_relu) return raise_relu(g, node);

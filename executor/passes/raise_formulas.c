@@ -178,6 +178,17 @@ lk_value lk_raise_gelu(lk_graph *g, const lk_node *node) {
   return raised ? raised : raise_gated(g, b, a);
 }
 
+/* ---- x * sigmoid(x) ---- */
+
+lk_value lk_raise_silu(lk_graph *g, const lk_node *node) {
+  for (int side = 0; side < 2; side++) {
+    const lk_node *gate = lk_private_producer(g, node->inputs[side], &lk_op_sigmoid);
+    if (gate && gate->inputs[0] == node->inputs[1 - side])
+      return lk_emit(g, &lk_op_silu, NULL, LK_INPUTS(gate->inputs[0]));
+  }
+  return LK_NO_VALUE;
+}
+
 /* ---- where(isnan(p), 0, p), where p = softmax(scores + mask) ----
  * PyTorch gives zeros for a row that is wholly masked. Taken literally, its gradient would be NaN,
  * so such rows are found first and never reach the softmax. */

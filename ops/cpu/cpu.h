@@ -64,6 +64,11 @@ static inline void *lk_part_room(const lk_cpu_call *call, int part) {
   return call->workspace + (size_t)part * call->kernel->part_bytes;
 }
 
+/* The number of an optional input, or 0 if the node lacks it. */
+static inline int lk_if_present(const lk_node *node, int input) {
+  return node->inputs[input] ? input : 0;
+}
+
 /* An op with an addend adds to its output, so the addend must be there first. */
 void lk_start_from_addend(const void *addend, void *out, size_t bytes);
 

@@ -67,15 +67,11 @@ static const lk_cpu_entry *search(const lk_cpu_entry *const *files, const lk_op_
   return NULL;
 }
 
-static const lk_cpu_entry *entry_for(const lk_op_def *op) {
-  static const lk_cpu_entry *const portable[] = {lk_gemm_entries, lk_conv_entries,
-                                                 lk_lookup_entries, NULL};
-  const lk_cpu_entry *entry = search(portable, op);
-  return entry ? entry : search(lk_best_vector_build(), op);
-}
+static const lk_cpu_entry *const portable[] = {lk_gemm_entries, lk_conv_entries, lk_lookup_entries,
+                                               NULL};
 
 bool lk_cpu_has_kernel(const lk_op_def *op) {
-  return entry_for(op) != NULL;
+  return search(lk_best_vector_build(), op) || search(portable, op);
 }
 
 static bool operands_suit(const lk_cpu_request *request, const lk_cpu_entry *entry) {
@@ -114,10 +110,13 @@ static lk_status prepare(lk_target *target, const lk_graph *graph, const lk_node
   *out = NULL;
   if (node->op->traits & LK_COLLECTIVE) return lk_prepare_exchange(target->comm, graph, node, out);
   lk_cpu_request request = {target, graph, node};
-  const lk_cpu_entry *entry = entry_for(node->op);
-  lk_status status = entry && operands_suit(&request, entry) ? prepare_entry(&request, entry, out)
-                                                             : lk_no_kernel();
-  entry = search((const lk_cpu_entry *[]){lk_integer_entries, NULL}, node->op);
+  const lk_cpu_entry *choices[] = {search(lk_best_vector_build(), node->op),
+                                   search(portable, node->op)};
+  lk_status status = lk_no_kernel();
+  for (size_t i = 0; status == LK_UNSUPPORTED && i < LK_COUNT(choices); i++)
+    if (choices[i] && operands_suit(&request, choices[i]))
+      status = prepare_entry(&request, choices[i], out);
+  const lk_cpu_entry *entry = search((const lk_cpu_entry *[]){lk_integer_entries, NULL}, node->op);
   if (status == LK_UNSUPPORTED && entry) status = prepare_entry(&request, entry, out);
   if (status != LK_UNSUPPORTED || !node->op->reference) return status;
   return prepare_entry(&request, &lk_fallback_entry, out);

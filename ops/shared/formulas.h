@@ -55,6 +55,21 @@ LK_INLINE lk_real lk_real_sigmoid(lk_real x) {
   return LK_REAL(1) / (LK_REAL(1) + lk_real_exp(-x));
 }
 
+LK_INLINE lk_real lk_real_silu_slope(lk_real x) {
+  lk_real gate = lk_real_sigmoid(x);
+  return gate + x * gate * (LK_REAL(1) - gate);
+}
+
+LK_INLINE lk_real lk_real_hard_swish(lk_real x) {
+  lk_real ramp = lk_real_relu(x * LK_REAL(1.0 / 6) + LK_REAL(0.5));
+  return LK_PICK(x >= LK_REAL(3), x, x * ramp);
+}
+
+LK_INLINE lk_real lk_real_hard_swish_grad(lk_real x, lk_real dy) {
+  lk_real between = dy * (x * LK_REAL(1.0 / 3) + LK_REAL(0.5));
+  return LK_PICK(x <= LK_REAL(-3), LK_REAL(0), LK_PICK(x >= LK_REAL(3), dy, between));
+}
+
 /* log(1 + exp(x)), without overflow. */
 LK_INLINE lk_real lk_real_softplus(lk_real x) {
   return lk_real_relu(x) + lk_real_log1p(lk_real_exp(LK_PICK(x < LK_REAL(0), x, -x)));

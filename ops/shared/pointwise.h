@@ -43,8 +43,12 @@
   X(RELU, lk_real_relu(a)) \
   X(GELU, a * lk_real_normal_cdf(a)) \
   X(GELU_TANH, a * lk_real_gelu_gate(a)) \
+  X(SILU, a * lk_real_sigmoid(a)) \
+  X(HARD_SWISH, lk_real_hard_swish(a)) \
   X(BINARY_CROSS_ENTROPY, lk_real_softplus(a) - a * b) \
   X(RELU_GRAD, lk_real_relu_grad(a, b)) \
+  X(SILU_GRAD, b * lk_real_silu_slope(a)) \
+  X(HARD_SWISH_GRAD, lk_real_hard_swish_grad(a, b)) \
   X(GELU_GRAD, b * lk_real_gelu_slope(a)) \
   X(GELU_TANH_GRAD, b * lk_real_gelu_tanh_slope(a))
 // clang-format on

@@ -153,10 +153,6 @@ static void release(lk_cpu_kernel *cpu) {
   lk_primitive_destroy(&((conv *)cpu)->repack);
 }
 
-static int if_present(const lk_node *node, int input) {
-  return node->inputs[input] ? input : 0;
-}
-
 /* oneDNN's bf16 filter gradient reads past an image of one channel that is narrower than the
  * stride, and gives NaN if it finds one there. */
 static bool reads_past_image(const lk_cpu_request *request) {
@@ -172,8 +168,8 @@ static lk_status prepare(const lk_cpu_request *request, lk_cpu_kernel *cpu) {
   if (of_filter && reads_past_image(request)) return lk_no_kernel();
   cpu->begin = of_filter ? run_filter_grad : run_image_op;
   cpu->release = release;
-  kernel->bias_operand = if_present(node, node->op->bias_input);
-  kernel->addend_operand = if_present(node, node->op->addend_input);
+  kernel->bias_operand = lk_if_present(node, node->op->bias_input);
+  kernel->addend_operand = lk_if_present(node, node->op->addend_input);
   kernel->out_operand = node->input_count;
   kernel->out_bytes = lk_type_bytes(&lk_operand_info(request, kernel->out_operand)->type);
 

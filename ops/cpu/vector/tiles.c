@@ -2,7 +2,7 @@
 
 #include <stdalign.h>
 
-enum { TILE = 512, REGISTERS = LK_CHAIN_INPUTS + LK_CHAIN_STEPS };
+enum { TILE = 1024, REGISTERS = LK_CHAIN_INPUTS + LK_CHAIN_STEPS };
 
 /* Rows of contiguous floats: a tensor's own memory where it can be, and else a buffer. */
 typedef struct tile {
@@ -45,6 +45,18 @@ static float load_element(const char *data, lk_dtype dtype, int64_t index) {
   return (float)((const uint8_t *)data)[index];
 }
 
+static void widen_bytes(float *restrict to, const uint8_t *restrict from, size_t count) {
+#pragma omp simd
+  for (size_t i = 0; i < count; i++)
+    to[i] = from[i];
+}
+
+static void narrow_to_bools(char *restrict to, const float *restrict from, size_t count) {
+#pragma omp simd
+  for (size_t i = 0; i < count; i++)
+    to[i] = (char)(from[i] != 0);
+}
+
 static tile load_tile(char *data, lk_dtype dtype, const struct lk_walk_tensor *tensor, extent size,
                       float *buffer) {
   if (is_direct(dtype, tensor)) return (tile){{data, dtype == LK_BF16}, tensor->row_stride};
@@ -57,6 +69,10 @@ static tile load_tile(char *data, lk_dtype dtype, const struct lk_walk_tensor *t
       LK_EACH_VECTOR(size.columns, lk_store(lk_fp32(to), i, n, same));
       continue;
     }
+    if (tensor->column_stride == 1) {
+      widen_bytes(to, (const uint8_t *)data + start, size.columns);
+      continue;
+    }
     for (size_t i = 0; i < size.columns; i++)
       to[i] = load_element(data, dtype, start + (int64_t)i * tensor->column_stride);
   }
@@ -66,6 +82,11 @@ static tile load_tile(char *data, lk_dtype dtype, const struct lk_walk_tensor *t
 static void store_tile(char *data, lk_dtype dtype, const struct lk_walk_tensor *tensor, extent size,
                        const float *buffer) {
   for (size_t row = 0; row < size.rows; row++) {
+    if (dtype == LK_BOOL && tensor->column_stride == 1) {
+      narrow_to_bools(data + (int64_t)row * tensor->row_stride, buffer + row * size.columns,
+                      size.columns);
+      continue;
+    }
     for (size_t i = 0; i < size.columns; i++) {
       int64_t place = (int64_t)row * tensor->row_stride + (int64_t)i * tensor->column_stride;
       float value = buffer[row * size.columns + i];
@@ -103,7 +124,7 @@ static void run_tile(const lk_tiling *tiling, char *const *corners, extent size)
 
 lk_tiling lk_tiling_of(const lk_chain *chain, const lk_shape *shape, int count,
                        const lk_dtype *dtypes, const lk_view *views) {
-  enum { UNBUFFERED_TILE = 16 * TILE };
+  enum { UNBUFFERED_TILE = 8 * TILE };
   lk_tiling tiling = {
       .chain = *chain, .walk = lk_walk_of(shape, count, views), .tensor_count = count};
   bool needs_buffers = chain->step_count > 1;

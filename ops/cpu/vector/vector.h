@@ -205,6 +205,10 @@ LK_INLINE float lk_lane_max(lk_real values) {
 #endif
 }
 
+LK_INLINE lk_real lk_real_abs(lk_real x) {
+  return (lk_real)((lk_bits)x & 0x7FFFFFFFU);
+}
+
 LK_INLINE lk_real lk_real_sqrt(lk_real x) {
 #if defined(__AVX512F__)
   return _mm512_sqrt_ps(x);
@@ -237,17 +241,47 @@ LK_INLINE lk_real lk_real_exp(lk_real x) {
   return lk_pick(x < -85.0F, lk_splat(0), result);
 }
 
+/* An odd function that levels off at 1 by `limit`, as x P(x^2) / Q(x^2). Each has `terms`
+ * coefficients, the lowest first. */
+LK_INLINE lk_real lk_saturating_ratio(lk_real x, float limit, int terms, const float *p,
+                                      const float *q) {
+  lk_real square = x * x;
+  lk_real above = lk_splat(p[terms - 1]);
+  lk_real below = lk_splat(q[terms - 1]);
+#pragma GCC unroll 8
+  for (int i = terms - 2; i >= 0; i--) {
+    above = above * square + p[i];
+    below = below * square + q[i];
+  }
+  lk_real size = lk_real_abs(x);
+  lk_real ratio = size * above / below;
+  lk_real result = lk_pick((size > limit) | (ratio > 1.0F), lk_splat(1), ratio);
+  return (lk_real)((lk_bits)result | ((lk_bits)x & 0x80000000U));
+}
+
+/* Both are minimax fits, within a relative 4e-7 as computed here. */
+LK_INLINE lk_real lk_real_erf(lk_real x) {
+  static const float p[] = {1.12837911F,   0.187900186F,    0.0524800234F,
+                            0.0036740338F, 0.000285676564F, 2.10825465e-06F};
+  static const float q[] = {
+      1, 0.499855071F, 0.113129981F, 0.0147851007F, 0.0011455249F, 3.8731745e-05F};
+  return lk_saturating_ratio(x, 3.85F, LK_COUNT(p), p, q);
+}
+
+LK_INLINE lk_real lk_real_tanh(lk_real x) {
+  static const float p[] = {1, 0.134004667F, 0.0035187446F, 2.09938444e-05F, 1.3897651e-08F};
+  static const float q[] = {1, 0.467337877F, 0.0259648953F, 0.0003323649F, 7.99653492e-07F};
+  return lk_saturating_ratio(x, 8.7F, LK_COUNT(p), p, q);
+}
+
 #define lk_real_log LK_SLEEF(log)
 #define lk_real_log1p LK_SLEEF(log1p)
 #define lk_real_pow LK_SLEEF(pow)
-#define lk_real_erf LK_SLEEF(erf)
-#define lk_real_tanh LK_SLEEF(tanh)
 #define lk_real_sin LK_SLEEF(sin)
 #define lk_real_cos LK_SLEEF(cos)
 #define lk_real_asin LK_SLEEF(asin)
 #define lk_real_acos LK_SLEEF(acos)
 #define lk_real_atan LK_SLEEF(atan)
-#define lk_real_abs LK_SLEEF_EXACT(fabs)
 #define lk_real_floor LK_SLEEF_EXACT(floor)
 #define lk_real_round LK_SLEEF_EXACT(rint)
 #define lk_real_fmod LK_SLEEF_EXACT(fmod)
@@ -257,8 +291,8 @@ LK_INLINE lk_real lk_real_exp(lk_real x) {
 
 extern lk_cpu_entries LK_OF_BUILD(lk_attention_entries), LK_OF_BUILD(lk_batch_norm_entries),
     LK_OF_BUILD(lk_dropout_entries), LK_OF_BUILD(lk_layer_norm_entries),
-    LK_OF_BUILD(lk_pointwise_entries), LK_OF_BUILD(lk_pool_entries),
-    LK_OF_BUILD(lk_scatter_entries), LK_OF_BUILD(lk_sequence_entries),
+    LK_OF_BUILD(lk_narrow_conv_entries), LK_OF_BUILD(lk_pointwise_entries),
+    LK_OF_BUILD(lk_pool_entries), LK_OF_BUILD(lk_scatter_entries), LK_OF_BUILD(lk_sequence_entries),
     LK_OF_BUILD(lk_softmax_entries), LK_OF_BUILD(lk_sum_entries), LK_OF_BUILD(lk_top_k_entries),
     LK_OF_BUILD(lk_update_entries);
 
