@@ -1,6 +1,6 @@
 #include "launch/ending.h"
 
-#include <fcntl.h>
+#include <limits.h>
 #include <poll.h>
 #include <signal.h>
 #include <stdio.h>
@@ -17,24 +17,28 @@ void print_error(const char *message) {
   funlockfile(stderr);
 }
 
+/* Of the file that the process runs, whatever link it was started by. */
+static bool runs_program(pid_t process, const char *name) {
+  char link[64];
+  char path[PATH_MAX] = "";
+  snprintf(link, sizeof link, "/proc/%d/exe", (int)process);
+  const char *slash = readlink(link, path, sizeof path - 1) > 0 ? strrchr(path, '/') : NULL;
+  return slash && strcmp(slash + 1, name) == 0;
+}
+
 /* Whether this process's parent is mpirun or a daemon of it, serving this one job on several hosts.
- * Daemons that stay for further jobs name their jobs otherwise. */
+ * Open MPI 4 has no other kind. In 5, daemons that stay for further jobs name their jobs otherwise.
+ */
 static bool has_launcher_of_its_own(pid_t parent) {
   static const char own_job[] = "prterun-";
   const char *job = getenv("PMIX_NAMESPACE");
   const char *all = getenv("OMPI_COMM_WORLD_SIZE");
   const char *here = getenv("OMPI_COMM_WORLD_LOCAL_SIZE");
-  if (!job || strncmp(job, own_job, strlen(own_job)) != 0) return false;
   if (!all || !here || strcmp(all, here) == 0) return false;
-
-  char path[64];
-  char name[32] = "";
-  snprintf(path, sizeof path, "/proc/%d/comm", (int)parent);
-  int file = open(path, O_RDONLY | O_CLOEXEC);
-  if (file < 0) return false;
-  bool is_read = read(file, name, sizeof name - 1) > 0;
-  close(file);
-  return is_read && (strcmp(name, "prterun\n") == 0 || strcmp(name, "prted\n") == 0);
+  if (runs_program(parent, "orterun") || runs_program(parent, "orted")) return true;
+  if (!job || strncmp(job, own_job, strlen(own_job)) != 0) return false;
+  return runs_program(parent, "prte") || runs_program(parent, "prterun") ||
+         runs_program(parent, "prted");
 }
 
 /* The launcher removes Open MPI's shared memory, unless it is ended first. A rank has mapped that
@@ -45,6 +49,7 @@ static void remove_segments(void) {
   for (char line[512]; fgets(line, sizeof line, mappings);) {
     line[strcspn(line, "\n")] = '\0';
     const char *path = strstr(line, " /dev/shm/sm_segment.");
+    if (!path) path = strstr(line, " /dev/shm/vader_segment."); /* Open MPI 4. */
     if (path) unlink(path + 1);
   }
   fclose(mappings);

@@ -52,9 +52,13 @@ case ${1:-} in
   mkdir /run/mpi
   export PRTE_MCA_plm=ssh PRTE_MCA_plm_ssh_agent="$0 --on" PRTE_MCA_plm_ssh_no_tree_spawn=1
   export PRTE_MCA_prte_tmpdir_base=/run/mpi
+  # The same under Open MPI 4's names.
+  export OMPI_MCA_plm_rsh_agent="$0 --on" OMPI_MCA_plm_rsh_no_tree_spawn=1
+  export OMPI_MCA_orte_tmpdir_base=/run/mpi
   export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
   # Other transports would find that the hosts are one machine, and go round the network.
-  export OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,sm,tcp OMPI_MCA_coll=^ucc,hcoll OMPI_MCA_osc=sm
+  export OMPI_MCA_pml=ob1 OMPI_MCA_btl=^ofi,openib,uct,usnic,smcuda
+  export OMPI_MCA_coll=^ucc,hcoll OMPI_MCA_osc=sm
   # The hosts share the machine's cores, which MPI cannot know.
   export OMPI_MCA_mpi_yield_when_idle=1
   export LOCKSTEP_SIMULATED_HOSTS="$count"

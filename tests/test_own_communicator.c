@@ -40,21 +40,21 @@ static void wait_for_file(const char *folder, const char *name) {
     usleep(10000);
 }
 
-/* The second rank of half 1 sleeps until its partner has given it up. Half 0 goes on after that. */
+/* The second rank of half 1 sleeps until its partner has given it up. Half 0 trains after that. */
 static lk_status stall_one_half(lk_world *world, int half, const char *folder) {
+  bool leads = world->rank == 0;
   if (half == 0) {
     wait_for_file(folder, "verdict");
     LK_TRY(train_half(world, half, folder));
-    bool leads = world->rank == 0;
     lk_world_destroy(world);
-    return leads ? lk_write_file(lk_path_of("%s/survived", folder).text, "", 0) : LK_OK;
-  }
-  if (world->rank == 0) {
+    if (leads) LK_TRY(lk_write_file(lk_path_of("%s/survived", folder).text, "", 0));
+  } else if (leads) {
     world->timeout = 1;
     LK_REQUIRE(lk_world_agree(world, LK_OK) == LK_TIMEOUT, "the stall went unseen");
     const char *verdict = lk_error_message();
     LK_TRY(lk_write_file(lk_path_of("%s/verdict", folder).text, verdict, strlen(verdict)));
   }
+  /* MPI_Finalize() needs all ranks, and half 1 may call MPI no more. */
   wait_for_file(folder, "survived");
   _exit(1);
 }
@@ -75,12 +75,9 @@ static lk_status be_a_rank(const char *check, const char *folder) {
   MPI_Comm_free(&comm);
   LK_REQUIRE(lk_world_rank(world) == (rank < 2), "its rank is not the communicator's");
   LK_REQUIRE(world->host_rank == rank, "the halves would take the same GPUs");
-  if (strcmp(check, "stall") == 0) {
-    LK_TRY(stall_one_half(world, half, folder));
-  } else {
-    LK_TRY(train_half(world, half, folder));
-    lk_world_destroy(world);
-  }
+  if (strcmp(check, "stall") == 0) return stall_one_half(world, half, folder);
+  LK_TRY(train_half(world, half, folder));
+  lk_world_destroy(world);
   MPI_Finalize();
   return LK_OK;
 }

@@ -2,7 +2,7 @@
  * PMIx. Each rank posts numbered answers there, and looks for those of the next rank. A start-up
  * that takes less than a quarter of the timeout calls nothing.
  *
- * MPI has loaded PMIx already, and packages of it often lack the headers. So the calls are found by
+ * MPI loads PMIx itself, and packages of it often lack the headers. So the calls are found by
  * name, and declared as version 1 of the PMIx standard's ABI fixes them. Without them start-up is
  * still bounded, but nobody is named. */
 #include "collectives/mpi/transport.h"
@@ -22,36 +22,37 @@ typedef struct pmix_process {
   uint32_t rank;
 } pmix_process;
 
-/* The next two are only the starts of their types, so PMIx allocates them. */
 typedef struct pmix_value {
   uint16_t type;
   union {
+    bool flag;
     char *string;
     uint32_t number;
+    void *widest[3];
   };
 } pmix_value;
+
+typedef struct pmix_info {
+  char key[512];
+  uint32_t flags;
+  pmix_value value;
+} pmix_info;
 
 typedef struct pmix_lookup {
   pmix_process publisher;
   char key[512];
+  pmix_value value;
 } pmix_lookup;
 
 typedef struct pmix_calls {
   int (*initialized)(void);
-  int (*get)(const pmix_process *, const char *key, const void *, size_t, pmix_value **out);
-  void (*value_free)(pmix_value *, size_t count);
-  void *(*info_create)(size_t count);
-  int (*info_load)(void *info, const char *key, const void *data, uint16_t type);
-  void (*info_free)(void *info, size_t count);
-  int (*publish)(const void *info, size_t count);
-  pmix_lookup *(*lookup_create)(size_t count);
-  void (*lookup_free)(pmix_lookup *, size_t count);
-  int (*lookup)(pmix_lookup *, size_t count, const void *, size_t);
+  int (*get)(const pmix_process *, const char *key, const pmix_info *, size_t, pmix_value **out);
+  int (*publish)(const pmix_info *, size_t count);
+  int (*lookup)(pmix_lookup *, size_t count, const pmix_info *, size_t);
 } pmix_calls;
 
-static const char *const call_names[] = {
-    "PMIx_Initialized", "PMIx_Get",     "PMIx_Value_free",   "PMIx_Info_create", "PMIx_Info_load",
-    "PMIx_Info_free",   "PMIx_Publish", "PMIx_Pdata_create", "PMIx_Pdata_free",  "PMIx_Lookup"};
+static const char *const call_names[] = {"PMIx_Initialized", "PMIx_Get", "PMIx_Publish",
+                                         "PMIx_Lookup"};
 
 static const double tick_seconds = 0.1;
 /* The ranks of a sound job do not start at the same instant. */
@@ -62,21 +63,25 @@ enum { ANSWERS_PER_TIMEOUT = 20 };
 typedef struct lk_roll_call {
   lk_world *world;
   lk_ticker ticker;
+  void *library;
   pmix_calls pmix;
   pmix_process own;
   int answers, answers_heard;
   double seconds, since_answer, since_heard;
 } roll_call;
 
-static bool find_calls(pmix_calls *out) {
+/* Open MPI 4 loads PMIx only within MPI_Init, so it is sought until it is there. */
+static bool is_pmix_running(roll_call *self) {
+  if (self->pmix.initialized) return self->pmix.initialized();
+  if (!self->library) self->library = dlopen("libpmix.so.2", RTLD_LAZY | RTLD_NOLOAD);
   void *found[LK_COUNT(call_names)];
-  _Static_assert(sizeof found == sizeof *out, "each call has a name");
+  _Static_assert(sizeof found == sizeof self->pmix, "each call has a name");
   for (size_t i = 0; i < LK_COUNT(call_names); i++) {
-    found[i] = dlsym(RTLD_DEFAULT, call_names[i]);
+    found[i] = dlsym(self->library ? self->library : RTLD_DEFAULT, call_names[i]);
     if (!found[i]) return false;
   }
-  memcpy(out, (const void *)found, sizeof *out);
-  return true;
+  memcpy(&self->pmix, (const void *)found, sizeof found);
+  return self->pmix.initialized();
 }
 
 static lk_text key_of(const roll_call *self, uint32_t rank, int answer) {
@@ -86,23 +91,15 @@ static lk_text key_of(const roll_call *self, uint32_t rank, int answer) {
 }
 
 static void post_answer(roll_call *self) {
-  const bool is_here = true;
-  void *info = self->pmix.info_create(1);
-  if (!info) return;
-  lk_text key = key_of(self, self->own.rank, self->answers);
-  if (self->pmix.info_load(info, key.text, &is_here, PMIX_BOOL) == PMIX_SUCCESS &&
-      self->pmix.publish(info, 1) == PMIX_SUCCESS)
-    self->answers++;
-  self->pmix.info_free(info, 1);
+  pmix_info info = {.value = {.type = PMIX_BOOL, .flag = true}};
+  snprintf(info.key, sizeof info.key, "%.511s", key_of(self, self->own.rank, self->answers).text);
+  if (self->pmix.publish(&info, 1) == PMIX_SUCCESS) self->answers++;
 }
 
 static bool is_posted(const roll_call *self, uint32_t rank, int answer) {
-  pmix_lookup *wanted = self->pmix.lookup_create(1);
-  if (!wanted) return false;
-  snprintf(wanted->key, sizeof wanted->key, "%.511s", key_of(self, rank, answer).text);
-  int code = self->pmix.lookup(wanted, 1, NULL, 0);
-  self->pmix.lookup_free(wanted, 1);
-  return code == PMIX_SUCCESS;
+  pmix_lookup wanted = {0};
+  snprintf(wanted.key, sizeof wanted.key, "%.511s", key_of(self, rank, answer).text);
+  return self->pmix.lookup(&wanted, 1, NULL, 0) == PMIX_SUCCESS;
 }
 
 /* What the launcher knows of a rank, as text. Empty if it does not know. */
@@ -114,7 +111,8 @@ static lk_text ask(const roll_call *self, uint32_t rank, const char *key) {
   if (self->pmix.get(&process, key, NULL, 0, &value) != PMIX_SUCCESS || !value) return text;
   if (value->type == PMIX_STRING) lk_text_add(&text, "", "%s", value->string);
   if (value->type == PMIX_UINT32) lk_text_add(&text, "", "%u", value->number);
-  self->pmix.value_free(value, 1);
+  if (value->type == PMIX_STRING) free(value->string);
+  free(value);
   return text;
 }
 
@@ -148,7 +146,7 @@ static void tick(void *context, double seconds) {
   self->since_heard += seconds;
   bool is_slow = self->seconds > timeout / 4;
   bool is_hopeless = self->seconds > (LK_SLOW_WORK_TIMEOUTS - 1) * timeout + skew_seconds;
-  if (!is_slow || is_hopeless || lk_watchdog_has_ruled(self->world) || !self->pmix.initialized())
+  if (!is_slow || is_hopeless || lk_watchdog_has_ruled(self->world) || !is_pmix_running(self))
     return;
   if (self->since_answer < timeout / ANSWERS_PER_TIMEOUT) return;
   self->since_answer = 0;
@@ -169,13 +167,14 @@ lk_status lk_roll_call_begin(lk_world *world) {
   snprintf(self->own.job, sizeof self->own.job, "%s", job);
   self->own.rank = (uint32_t)strtoul(rank, NULL, 10);
   world->rank = (int)self->own.rank; /* For messages, until MPI knows. */
-  if (!find_calls(&self->pmix)) return LK_OK;
   return lk_ticker_start(&self->ticker, tick_seconds, tick, self);
 }
 
 void lk_roll_call_end(lk_world *world) {
-  if (world->mpi->roll_call) lk_ticker_stop(&world->mpi->roll_call->ticker);
-  free(world->mpi->roll_call);
+  roll_call *self = world->mpi->roll_call;
+  if (self) lk_ticker_stop(&self->ticker);
+  if (self && self->library) dlclose(self->library);
+  free(self);
   world->mpi->roll_call = NULL;
   lk_watchdog_expect_food(world, NULL);
 }

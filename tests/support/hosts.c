@@ -20,6 +20,7 @@ void use_hosts(int count, int ranks_each) {
     lk_text_add(&lines, "", "host%d slots=%d\n", host, ranks_each);
   expect_ok(lk_write_file(test_path("hosts"), lines.text, lines.length));
   set_variable("PRTE_MCA_prte_default_hostfile", test_path("hosts"));
+  set_variable("OMPI_MCA_orte_default_hostfile", test_path("hosts")); /* Open MPI 4. */
 }
 
 void run_command(const char *line) {
