@@ -1,6 +1,7 @@
 #include "executor/plan.h"
 
 #include "executor/memory.h"
+#include "executor/recompute.h"
 #include "ops/ops.h"
 #include "runtime/pulse.h"
 
@@ -12,7 +13,8 @@ typedef struct builder {
   const lk_graph *graph;
   lk_plan *plan;
   lk_memory_plan memory;
-  lk_kernel **kernels; /* Per node, until a handle takes it. */
+  lk_kernel **kernels;   /* Per node, until a handle takes it. */
+  size_t *scratch_bytes; /* Per node. */
 } builder;
 
 static bool needs_kernel(const lk_graph *g, const lk_node *node) {
@@ -24,8 +26,10 @@ static bool needs_kernel(const lk_graph *g, const lk_node *node) {
 
 static lk_status prepare_kernels(builder *self, lk_target *target, const lk_op_def **refused) {
   const lk_graph *g = self->graph;
-  size_t *scratch_bytes = lk_arena_alloc(g->arena, (size_t)g->node_count, sizeof *scratch_bytes);
-  LK_ALLOCATED(scratch_bytes);
+  self->kernels =
+      (lk_kernel **)lk_arena_alloc(g->arena, (size_t)g->node_count, sizeof(lk_kernel *));
+  self->scratch_bytes = lk_arena_alloc(g->arena, (size_t)g->node_count, sizeof(size_t));
+  LK_ALLOCATED(self->kernels && self->scratch_bytes);
   for (int i = 0; i < g->node_count; i++) {
     const lk_node *node = g->nodes[i];
     if (!needs_kernel(g, node)) continue;
@@ -33,9 +37,24 @@ static lk_status prepare_kernels(builder *self, lk_target *target, const lk_op_d
     lk_status status = target->prepare(target, g, node, &self->kernels[i]);
     if (status == LK_UNSUPPORTED) *refused = node->op;
     LK_TRY(lk_node_context(status, node));
-    scratch_bytes[i] = self->kernels[i]->workspace_bytes;
+    self->scratch_bytes[i] = self->kernels[i]->workspace_bytes;
   }
-  return lk_plan_memory(g, scratch_bytes, &self->memory);
+  return lk_plan_memory(g, self->scratch_bytes, &self->memory);
+}
+
+static void discard_kernels(builder *self) {
+  for (int i = 0; self->kernels && i < self->graph->node_count; i++)
+    if (self->kernels[i]) self->kernels[i]->discard(self->kernels[i]);
+  self->kernels = NULL;
+}
+
+static lk_status prepare_within_limit(builder *self, lk_target *target, const lk_op_def **refused) {
+  LK_TRY(prepare_kernels(self, target, refused));
+  size_t limit = target->workspace_limit;
+  if (limit == 0 || self->memory.workspace_bytes <= limit) return LK_OK;
+  discard_kernels(self);
+  LK_TRY(lk_recompute(&self->graph, self->scratch_bytes, limit, &self->plan->recomputed));
+  return prepare_kernels(self, target, refused);
 }
 
 static lk_access access_of(const builder *self, lk_value value, bool writes) {
@@ -212,17 +231,13 @@ lk_status lk_plan_create(const lk_graph *laid_out, lk_target *target, lk_plan **
                          const lk_op_def **refused) {
   *out = NULL;
   builder self = {.graph = laid_out};
-  self.kernels = (lk_kernel **)lk_arena_alloc(laid_out->arena, (size_t)laid_out->node_count,
-                                              sizeof(lk_kernel *));
-  LK_ALLOCATED(self.kernels);
   self.plan = lk_calloc(1, sizeof *self.plan);
   LK_ALLOCATED(self.plan);
   self.plan->target = target;
 
-  lk_status status = prepare_kernels(&self, target, refused);
+  lk_status status = prepare_within_limit(&self, target, refused);
   if (status == LK_OK) status = add_handles(&self);
-  for (int i = 0; i < laid_out->node_count; i++)
-    if (self.kernels[i]) self.kernels[i]->discard(self.kernels[i]);
+  discard_kernels(&self);
   if (status != LK_OK) {
     lk_plan_destroy(self.plan);
     return status;

@@ -135,10 +135,23 @@ typedef struct preparing {
 
 static lk_status prepare_replica(void *context, int replica) {
   const preparing *self = context;
-  LK_TRY(lk_prepare_batch(self->engine, replica, self->task, 0));
-  if (!self->reaches_end) return LK_OK;
-  return lk_prepare_batch(self->engine, replica, self->task,
-                          lk_steps_per_epoch(&self->task->sampler) - 1);
+  lk_engine *engine = self->engine;
+  lk_target *target = lk_team_target(engine->team, replica);
+  size_t limit = (size_t)(engine->settings.memory_limit * (1 << 20));
+  int members = target->comm->members;
+  size_t state = lk_state_bytes(&engine->layouts[replica], members) / (size_t)members;
+  if (limit) target->workspace_limit = limit > state ? limit - state : 1;
+
+  LK_TRY(lk_prepare_batch(engine, replica, self->task, 0));
+  if (self->reaches_end)
+    LK_TRY(lk_prepare_batch(engine, replica, self->task,
+                            lk_steps_per_epoch(&self->task->sampler) - 1));
+  size_t step = engine->replicas[replica].workspace_bytes;
+  LK_REQUIRE(!limit || state + step <= limit,
+             "--memory-limit %g is too low: a replica needs %zu MiB even with recomputation, of "
+             "which the model's state takes %zu. A lower --batch or --accumulate reduces the rest",
+             engine->settings.memory_limit, lk_ceil_div(state + step, 1 << 20), state >> 20);
+  return LK_OK;
 }
 
 lk_status lk_engine_add_task(lk_engine *engine, lk_task *task, lk_mode mode, const lk_data *data,

@@ -146,6 +146,7 @@ static void describe_step(inspection *self) {
   put(self, "handles", handles);
   put(self, "slow_fallbacks", slow);
   if (plan->expanded.length) put(self, "run_as_simpler_ops", json_string(plan->expanded.text));
+  if (plan->recomputed) put(self, "recomputed_ops", json_integer(plan->recomputed));
   put(self, "buckets", buckets);
 }
 

@@ -36,6 +36,7 @@ struct lk_settings {
   char no_decay[PATH_MAX], freeze[PATH_MAX]; /* Patterns, one per line. */
   char weights[PATH_MAX], trace[PATH_MAX];
   int64_t ranks, hosts; /* Of the job that an inspection describes. */
+  double memory_limit;  /* In MiB. */
   bool tensorboard;
   bool uses_gpus; /* What `device` comes to on this machine. */
 };

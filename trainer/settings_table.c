@@ -96,6 +96,8 @@ const lk_setting lk_setting_table[] = {
      LK_NUMBER, AT(bucket_mb), 0, 1 << 20},
     {{"gradient-wire", "fp32|bf16", "type in which gradients cross the network (default fp32)", TRAIN_LAYOUT},
      LK_CHOICE, AT(gradient_wire)},
+    {{"memory-limit", "MIB", "for a replica's state and activations; it recomputes some to fit (default 0: none)", TRAIN_LAYOUT},
+     LK_NUMBER, AT(memory_limit), 0, 1 << 30},
     {{"timeout", "SECONDS", "longest wait for a silent or stalled rank (default 60)", LAYOUT},
      LK_NUMBER, AT(timeout), 0.1, 1e9},
     {{"checkpoint-every", "STEPS", "0 writes none (default: every 5 minutes, and at the end)", TRAIN_LAYOUT},

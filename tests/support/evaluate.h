@@ -49,6 +49,7 @@ typedef struct backend_choice {
   lk_dtype precision;
   int threads;
   bool fuses; /* Whether epilogues and chains are fused. */
+  size_t workspace_limit;
   /* Set by a run. */
   int slow_kernels;
   lk_text ops; /* Of the launches, between spaces. */
