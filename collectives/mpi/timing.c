@@ -105,7 +105,7 @@ static lk_status reserve(trial *self) {
 lk_status lk_reducer_time(lk_reducer *reducer, size_t count, lk_sum_timing *out) {
   trial self = {reducer, {NULL, count}};
   lk_status status = lk_world_agree(reducer->world, reserve(&self));
-  if (status == LK_OK) status = time_rounds(&self, out);
+  if (status == LK_OK && self.floats.values) status = time_rounds(&self, out);
   lk_free_pages(self.floats.values, count * sizeof(float));
   return status;
 }
