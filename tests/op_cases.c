@@ -243,6 +243,9 @@ const op_case op_cases[] = {
     {&lk_op_gemm, GRID " " GRID " f32[2]=100,200 f32[2,2]=1,2,3,4", "f32[2,2]=115,234,135,281",
      "f32[2,3] f32[2,3] f32[3] ! the bias must be", {.transpose_b = true}, LK_BIT(2) | LK_BIT(3)},
     {&lk_op_gemm, "f32[7,5,131] f32[7,67,5]", .attrs = {.transpose_a = true, .transpose_b = true}},
+    /* Several blocks along each axis, and an odd depth. */
+    {&lk_op_gemm, "f32[9,2101]~-0.2:0.2 f32[2101,135] f32[135] f32[9,135]", .constants = LK_BIT(2) | LK_BIT(3)},
+    {&lk_op_gemm, "f32[530,1100]~-0.2:0.2 f32[3,530]", .attrs = {.transpose_a = true, .transpose_b = true}},
     {&lk_op_gemm, "f32[19,1] f32[19,6]", .attrs = {.transpose_a = true}},
 
     /* ---- Convolution and pooling ---- */

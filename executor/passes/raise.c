@@ -36,20 +36,20 @@ static bool hides(double score) {
   return score <= -1e30;
 }
 
-/* Whether `mask` is one constant matrix that is `shown` on and below the diagonal, and above it
- * either hides a score or, as a bool, is the opposite. */
+/* Whether `mask` is constant matrices, each of which is `shown` on and below the diagonal, and
+ * above it either hides a score or, as a bool, is the opposite. */
 static bool is_causal_mask(const lk_graph *g, lk_value mask, lk_value scores, double shown) {
   lk_tensor constant = lk_constant_of(g, mask);
   size_t rows = (size_t)lk_dim(g, scores, -2);
   size_t columns = (size_t)lk_dim(g, scores, -1);
-  if (!constant.data || lk_dim(g, mask, -1) != (int64_t)columns ||
-      lk_size(&constant) != rows * columns || lk_dim(g, mask, -2) != (int64_t)rows)
+  if (!constant.data || lk_dim(g, mask, -1) != (int64_t)columns || lk_size(&constant) == 0 ||
+      lk_dim(g, mask, -2) != (int64_t)rows)
     return false;
-  for (size_t row = 0; row < rows; row++) {
+  for (size_t row = 0; row < lk_size(&constant) / columns; row++) {
     for (size_t column = 0; column < columns; column++) {
       double value = lk_get(&constant, row * columns + column);
       bool hidden = constant.type.dtype == LK_BOOL ? value != shown : hides(value);
-      if (column <= row ? value != shown : !hidden) return false;
+      if (column <= row % rows ? value != shown : !hidden) return false;
     }
   }
   return true;

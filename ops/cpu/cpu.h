@@ -89,6 +89,8 @@ typedef const lk_cpu_entry *const lk_vector_build[];
 extern lk_vector_build lk_vector_kernels_base, lk_vector_kernels_avx2, lk_vector_kernels_avx512,
     lk_vector_kernels_avx512bf16;
 
+bool lk_cpu_has_amx(void);
+
 /* The widest build that both the processor and ONEDNN_MAX_CPU_ISA allow. */
 const lk_cpu_entry *const *lk_best_vector_build(void);
 

@@ -31,10 +31,6 @@ static void release(lk_cpu_kernel *cpu) {
   lk_product_destroy(((gemm *)cpu)->product);
 }
 
-static lk_matrix one_of(const lk_matrices *m, lk_dtype dtype) {
-  return (lk_matrix){dtype, m->rows, m->columns, m->row_stride, m->column_stride};
-}
-
 static lk_status prepare(const lk_cpu_request *request, lk_cpu_kernel *cpu) {
   gemm *kernel = (gemm *)cpu;
   const lk_value_info *a = lk_operand_info(request, A);
@@ -50,8 +46,8 @@ static lk_status prepare(const lk_cpu_request *request, lk_cpu_kernel *cpu) {
   int threads = request->target->device.threads;
   bool splits_batch = lk_elements(&kernel->a.batch) >= (size_t)threads;
   lk_product_plan plan = {
-      .a = one_of(&kernel->a, a->type.dtype),
-      .b = one_of(&kernel->b, b->type.dtype),
+      .a = lk_one_matrix(&kernel->a, a->type.dtype),
+      .b = lk_one_matrix(&kernel->b, b->type.dtype),
       .c = {out->dtype, kernel->a.rows, kernel->b.columns, kernel->b.columns, 1},
       .has_bias = request->node->inputs[BIAS],
       .adds = request->node->inputs[ADDEND],

@@ -14,6 +14,10 @@ static inline lk_matrix lk_transposed(lk_matrix m) {
   return (lk_matrix){m.dtype, m.columns, m.rows, m.column_stride, m.row_stride};
 }
 
+static inline lk_matrix lk_one_matrix(const lk_matrices *m, lk_dtype dtype) {
+  return (lk_matrix){dtype, m->rows, m->columns, m->row_stride, m->column_stride};
+}
+
 typedef struct lk_product_plan {
   lk_matrix a, b, c;
   bool has_bias, adds; /* An fp32 bias per column, and a sum into c. */

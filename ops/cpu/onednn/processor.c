@@ -18,8 +18,12 @@ bool lk_cpu_has_bf16(void) {
   return has(dnnl_cpu_isa_avx512_core_bf16);
 }
 
+bool lk_cpu_has_amx(void) {
+  return has(dnnl_cpu_isa_avx512_core_amx);
+}
+
 const char *lk_cpu_instruction_set(void) {
-  if (has(dnnl_cpu_isa_avx512_core_amx)) return "AMX";
+  if (lk_cpu_has_amx()) return "AMX";
   if (lk_cpu_has_bf16()) return "AVX-512 BF16";
   if (lk_cpu_runs_bf16()) return "AVX-512";
   return has(dnnl_cpu_isa_avx2) ? "AVX2" : "SSE";

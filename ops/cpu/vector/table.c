@@ -1,11 +1,19 @@
 #include "ops/cpu/vector/vector.h"
 
 lk_vector_build LK_OF_BUILD(lk_vector_kernels) = {
-    LK_OF_BUILD(lk_attention_entries),   LK_OF_BUILD(lk_batch_norm_entries),
-    LK_OF_BUILD(lk_dropout_entries),     LK_OF_BUILD(lk_layer_norm_entries),
-    LK_OF_BUILD(lk_narrow_conv_entries), LK_OF_BUILD(lk_pointwise_entries),
-    LK_OF_BUILD(lk_pool_entries),        LK_OF_BUILD(lk_scatter_entries),
-    LK_OF_BUILD(lk_sequence_entries),    LK_OF_BUILD(lk_softmax_entries),
-    LK_OF_BUILD(lk_sum_entries),         LK_OF_BUILD(lk_top_k_entries),
-    LK_OF_BUILD(lk_update_entries),      NULL,
+    LK_OF_BUILD(lk_attention_entries),
+    LK_OF_BUILD(lk_batch_norm_entries),
+    LK_OF_BUILD(lk_dropout_entries),
+    LK_OF_BUILD(lk_gemm_entries),
+    LK_OF_BUILD(lk_layer_norm_entries),
+    LK_OF_BUILD(lk_narrow_conv_entries),
+    LK_OF_BUILD(lk_pointwise_entries),
+    LK_OF_BUILD(lk_pool_entries),
+    LK_OF_BUILD(lk_scatter_entries),
+    LK_OF_BUILD(lk_sequence_entries),
+    LK_OF_BUILD(lk_softmax_entries),
+    LK_OF_BUILD(lk_sum_entries),
+    LK_OF_BUILD(lk_top_k_entries),
+    LK_OF_BUILD(lk_update_entries),
+    NULL,
 };

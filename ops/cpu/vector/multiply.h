@@ -1,0 +1,73 @@
+/* Our own matrix product on one thread, c = a * b, for processors with no matrix unit.
+ *
+ * It works in words: an fp32, or two bf16 that follow each other along the inner dim. */
+#ifndef LK_OPS_CPU_VECTOR_MULTIPLY_H
+#define LK_OPS_CPU_VECTOR_MULTIPLY_H
+
+#include "ops/cpu/product.h"
+#include "ops/cpu/vector/vector.h"
+
+/* The registers hold this many rows of c, by a panel of columns. */
+enum { LK_STRIP_ROWS = 6, LK_PANEL_VECTORS = LK_LANES == 16 ? 4 : 2 };
+enum { LK_PANEL = LK_PANEL_VECTORS * LK_LANES };
+
+/* A part of an operand. Its lines are the rows of a, or the columns of b. One stride is 1. */
+typedef struct lk_lines {
+  lk_floats start;
+  size_t count, depth;
+  int64_t stride, depth_stride;
+} lk_lines;
+
+static inline size_t lk_words_in(size_t depth, bool is_bf16) {
+  return is_bf16 ? (depth + 1) / 2 : depth;
+}
+
+#define lk_pack_rows LK_OF_BUILD(lk_pack_rows)
+#define lk_pack_panels LK_OF_BUILD(lk_pack_panels)
+#define lk_can_multiply LK_OF_BUILD(lk_can_multiply)
+#define lk_multiplier_for LK_OF_BUILD(lk_multiplier_for)
+#define lk_multiply LK_OF_BUILD(lk_multiply)
+
+/* ---- packing.c. Both fill up with zeros, to whole vectors on both axes. ---- */
+
+/* Each line becomes a row of words, `pitch` vectors after the one before. */
+void lk_pack_rows(const lk_lines *from, lk_real *to, size_t pitch);
+
+/* Each LK_PANEL lines become a panel, in which the lines' first words come first, and then their
+ * second ones. Panels lie `pitch` vectors apart. */
+void lk_pack_panels(const lk_lines *from, lk_real *to, size_t pitch);
+
+/* The odd count spreads the panels over the cache's sets. */
+static inline size_t lk_panel_pitch(size_t words) {
+  return lk_round_up(words, LK_LANES) * LK_PANEL_VECTORS + 1;
+}
+
+/* ---- multiply.c ---- */
+
+/* Whether it does so faster than oneDNN. */
+bool lk_can_multiply(lk_dtype dtype);
+
+/* How a product is cut into blocks that stay in cache. c is row-major. */
+typedef struct lk_multiplier {
+  lk_matrix a, b, c;
+  bool packs_a;
+  size_t block_rows, block_columns, block_depth;
+  size_t row_pitch, panel_pitch;          /* In vectors. */
+  size_t rows_at, sums_at, scratch_bytes; /* The panels come first. */
+} lk_multiplier;
+
+lk_multiplier lk_multiplier_for(lk_matrix a, lk_matrix b, lk_matrix c);
+
+typedef struct lk_factors {
+  const void *a, *b;
+  void *c;
+  const float *bias;     /* Per column; may be NULL. */
+  const void *addend;    /* Like c, which it may be; may be NULL. */
+  size_t rows, columns;  /* Of c, and no more than planned for. */
+  const lk_real *panels; /* If set, all of b as lk_pack_panels() left it. */
+  size_t panel_pitch;
+} lk_factors;
+
+void lk_multiply(const lk_multiplier *plan, const lk_factors *factors, char *scratch);
+
+#endif
