@@ -15,7 +15,7 @@ ifneq ($(words $(CURDIR)),1)
 $(error The path "$(CURDIR)" has a space, which conda's pkg-config cannot handle. Move the checkout to a path without one)
 endif
 
-.PHONY: all configure configure-cuda cuda test test-threads test-cuda test-peers test-python wheel bundle demo op-reference lint parity bench install clean
+.PHONY: all configure configure-cuda cuda test test-threads test-cuda test-peers test-python wheel bundle demo op-reference lint parity bench bench-wide install clean
 
 all: configure
 	$(CMAKE) --build --preset $(PRESET) --target lockstep_command fashion_net
@@ -79,8 +79,15 @@ parity: all .bench/export/installed
 	.bench/export/bin/python bench/compare.py parity $(WORKLOADS) $(BENCH_FLAGS)
 
 bench: all .bench/export/installed .bench/peer/installed
+	$(CMAKE) --build --preset $(PRESET) --target peak
 	PEER_PYTHON=.bench/peer/bin/python \
-	  .bench/export/bin/python bench/compare.py speed $(WORKLOADS) $(BENCH_FLAGS)
+	  .bench/export/bin/python bench/cpu_speed.py $(WORKLOADS) $(BENCH_FLAGS)
+
+bench-wide: all .bench/peers/installed
+	$(CMAKE) --build --preset $(PRESET) --target peak
+	.bench/peers/bin/python bench/cpu_speed.py wide $(BENCH_FLAGS)
+	.bench/peers/bin/python bench/inference.py
+	.bench/peers/bin/python bench/op_speed.py
 
 install: all
 	$(CMAKE) --build --preset $(PRESET) --target lockstep_extras

@@ -16,8 +16,15 @@ from pathlib import Path
 
 import torch
 
-from compare import timer_command
-from harness import MPI_ENV, OPTIMIZER_FLAGS, Shortfall, command, lockstep, write_case
+from harness import (
+    MPI_ENV,
+    OPTIMIZER_FLAGS,
+    Shortfall,
+    command,
+    lockstep,
+    timer_command,
+    write_case,
+)
 from workloads import STANDARD, WORKLOADS
 
 STEPS = {"mlp": 100, "resnet20": 10}

@@ -67,6 +67,7 @@ if(LOCKSTEP_FUZZ)
 endif()
 
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  add_executable(peak ../bench/peak.c)
   foreach(limit SSE41 AVX2 AVX512_CORE)
     add_lockstep_test(test_ops_${limit} test_ops ONEDNN_MAX_CPU_ISA=${limit})
   endforeach()

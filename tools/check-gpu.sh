@@ -151,7 +151,7 @@ bench)
   "$python" -c 'import torch; print("PyTorch", torch.__version__)' ||
     fail "$python has no PyTorch; PYTHON can name one that has"
   [ $# -gt 0 ] || set -- --compiled mlp resnet20 gpt_mini
-  attempt "$python" -B "$root/bench/compare.py" speed --device cuda "$@"
+  attempt "$python" -B "$root/bench/compare.py" gpu-speed "$@"
   ;;
 esac
 
