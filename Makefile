@@ -47,9 +47,10 @@ test-peers: all .bench/peers/installed .bench/exporters/installed
 	.bench/exporters/bin/python tests/peers/exporters.py paddle
 	.bench/exporters/bin/python tests/peers/exporters.py keras
 
-wheel: .deps/installed
+wheel: $(DEPS)/installed
 	rm -rf build/dist
-	$(PYTHON) -m pip wheel . --no-deps --wheel-dir build/dist --config-settings build-dir=build/wheel
+	$(PYTHON) -m pip wheel . --no-deps --wheel-dir build/dist \
+	  --config-settings build-dir=$(BUILD)/wheel --config-settings cmake.define.LOCKSTEP_MPI=$(MPI)
 
 # The tests use the installed wheel. PYTEST_FLAGS="-m install" runs the slow ones of installing.
 test-python: PYTHON = .bench/peers/bin/python

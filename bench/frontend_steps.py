@@ -61,7 +61,8 @@ def command_for(way: str, folder: Path, settings: dict[str, Any]) -> list[Any]:
 
 def step_ms(way: str, folder: Path, ranks: int, settings: dict[str, Any]) -> float:
     shutil.rmtree(folder / "run", ignore_errors=True)
-    mpirun = Path(sys.executable).with_name("mpirun") if "Python" in way else ".deps/bin/mpirun"
+    of_wheel = Path(sys.executable).with_name("lockstep-mpirun")
+    mpirun = of_wheel if "Python" in way else ".deps/bin/mpirun"
     launcher = [mpirun, "-np", ranks] if ranks > 1 else []
     words = [str(word) for word in (*launcher, *command_for(way, folder, settings))]
     done = subprocess.run(words, env=MPI_ENV, capture_output=True, text=True)

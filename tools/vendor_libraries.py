@@ -1,8 +1,9 @@
-"""vendor_libraries.py DEPS NATIVE: makes the wheel's native folder stand on its own.
+"""vendor_libraries.py DEPS NATIVE [MPI_PATH]: makes the wheel's native folder stand on its own.
 
 It adds Open MPI's launcher and every library in use from the conda environment DEPS. A process
 loads one library per name, and PyTorch, NumPy and Pillow bring their own libgomp, libstdc++,
 libjpeg and more. So the copies get names of their own, and neither displaces the other's.
+MPI_PATH is where the libraries of a site's own MPI are, if DEPS has none.
 """
 
 import json
@@ -31,10 +32,11 @@ def own_name(library: str) -> str:
     return library if library == KEEPS_ITS_NAME else library.replace(".so", "-lockstep.so", 1)
 
 
-def relink(patchelf: Path, file: Path, libraries: list[str], folder: Path) -> None:
+def relink(patchelf: Path, file: Path, libraries: list[str], folder: Path, *others: str) -> None:
     renames = [word for name in libraries for word in ("--replace-needed", name, own_name(name))]
     output_of(patchelf, *renames, file)
-    output_of(patchelf, "--set-rpath", f"$ORIGIN/{os.path.relpath(folder, file.parent)}", file)
+    path = ":".join([f"$ORIGIN/{os.path.relpath(folder, file.parent)}", *others])
+    output_of(patchelf, "--set-rpath", path, file)
 
 
 def rename_cxx_symbols(patchelf: Path, libraries: list[Path]) -> None:
@@ -68,7 +70,7 @@ def add_licenses(deps: Path, copied: list[Path], folder: Path) -> None:
     (folder / "PACKAGES").write_text("\n".join(lines) + "\n")
 
 
-def main(deps: Path, native: Path) -> None:
+def main(deps: Path, native: Path, *mpi_path: str) -> None:
     patchelf, folder = deps / "bin/patchelf", native / "lib"
     own = [native / "bin/lockstep", folder / "liblockstep.so"]
     output_of(Path(__file__).with_name("carry-libraries.sh"), deps, native, *own)
@@ -82,11 +84,11 @@ def main(deps: Path, native: Path) -> None:
         output_of(patchelf, "--set-soname", library.name, library)
     programs = ["bin/lockstep", "bin/prte", "bin/prted", "libexec/*", "lib/**/*.so*"]
     for file in matching(native, programs):
-        relink(patchelf, file, libraries, folder)
+        relink(patchelf, file, libraries, folder, *mpi_path)
     rename_cxx_symbols(patchelf, matching(folder, ["*.so*"]))
     sources = [deps / "bin/mpirun", *(deps / "lib" / name for name in libraries)]
     add_licenses(deps, sources, native / "licenses")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]).resolve(), Path(sys.argv[2]))
+    main(Path(sys.argv[1]).resolve(), Path(sys.argv[2]), *sys.argv[3:])

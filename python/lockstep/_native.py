@@ -9,7 +9,7 @@ from ctypes import POINTER, Structure, c_bool, c_char_p, c_double, c_int, c_int6
 from typing import Any
 
 from lockstep import errors
-from lockstep._programs import MPIRUN, NATIVE
+from lockstep._programs import CARRIES_MPI, NATIVE
 
 MAX_RANK = 8
 IN_TRAIN, IN_EVAL, IN_PREDICT = 1, 4, 8
@@ -159,7 +159,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result's type comes first.
 @functools.cache
 def library() -> ctypes.CDLL:
     """Loads it on first use, with its symbols hidden from other libraries."""
-    if MPIRUN.exists():  # The wheel's UCX has no networks, so it need not hook the memory calls.
+    if CARRIES_MPI:  # The wheel's UCX has no networks, so it need not hook the memory calls.
         os.environ.setdefault("UCX_MEM_EVENTS", "no")
     loaded = ctypes.CDLL(str(NATIVE / "lib/liblockstep.so"))
     for name, (result, *arguments) in SIGNATURES.items():

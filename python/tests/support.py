@@ -96,7 +96,7 @@ def write_script(folder: Path, body: str) -> None:
 
 def on_ranks(count: int, folder: Path, body: str, status: int = 0) -> str:
     write_script(folder, body)
-    return shell(f"mpirun -np {count} python script.py", folder, status)
+    return shell(f"lockstep-mpirun -np {count} python script.py", folder, status)
 
 
 def examples_in(page: str) -> list[tuple[str, str, str]]:

@@ -71,6 +71,12 @@ def test_the_page_on_ddp(tmp_path: Path) -> None:
     assert_same_weights(torch.load("lockstep.pt"), torch.load("ddp.pt"))
 
 
+def test_the_wheel_is_as_small_as_the_page_says() -> None:
+    budget = re.search(r"The wheel \(under (\d+) MB\)", (ROOT / "docs/python.md").read_text())
+    (wheel,) = ROOT.glob("build/dist/*.whl")
+    assert budget and wheel.stat().st_size < int(budget[1]) * 10**6
+
+
 @pytest.mark.install
 @pytest.mark.parametrize("way", [c for h, _, c in examples_in("python.md") if h == INSTALLING])
 def test_a_fresh_install_trains_and_resumes_with_the_checkout_gone(case: Path, way: str) -> None:
@@ -79,11 +85,11 @@ def test_a_fresh_install_trains_and_resumes_with_the_checkout_gone(case: Path, w
     shell(f"PATH={path}:$PATH\n{way}", case / "checkout")
     shutil.rmtree(case / "checkout")
     jobs = """
-        mpirun -np 2 lockstep train net.onnx --data data.npz --out a --steps 4 --stop-after 2
-        mpirun -np 2 lockstep resume a
-        mpirun -np 2 python -c 'import lockstep
+        lockstep-mpirun -np 2 lockstep train net.onnx --data data.npz -o a --steps 4 --stop-after 2
+        lockstep-mpirun -np 2 lockstep resume a
+        lockstep-mpirun -np 2 python -c 'import lockstep
 lockstep.train("net.onnx", "data.npz", out="b", steps=4, stop_after=2)'
-        mpirun -np 2 python -c 'import lockstep; lockstep.resume("b")'
+        lockstep-mpirun -np 2 python -c 'import lockstep; lockstep.resume("b")'
         cmp a/checkpoints/step-*4/model.safetensors b/checkpoints/step-*4/model.safetensors
     """
     assert shell(jobs, case, PATH=f"{path}:/usr/bin:/bin").count("2 x 1 replica") == 4

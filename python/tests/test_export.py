@@ -85,8 +85,23 @@ def test_a_hugging_face_module_trains_as_it_is() -> None:
     assert type(model) is type(want) and not any(part.training for part in model.modules())
 
 
-@pytest.mark.parametrize("words", ["resnet19", "timm:resnet19", "resnet18 --task causal-lm"])
-def test_a_wrong_name_or_option_is_refused(words: str, capsys: pytest.CaptureFixture[str]) -> None:
+def test_a_transformer_of_timm_takes_another_image_size() -> None:
+    export("test_vit --image-size 32 --classes 2")
+    assert lockstep.predict("model.onnx", IMAGES)["output"].shape == (3, 2)
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("resnet19", "resnet19"),
+        ("timm:resnet19", "resnet19"),
+        ("resnet18 --task causal-lm", "--task"),
+        ("squeezenet1_1 --image-size 4", "--image-size"),
+    ],
+)
+def test_a_wrong_name_or_option_is_refused(
+    words: str, cause: str, capsys: pytest.CaptureFixture[str]
+) -> None:
     with pytest.raises(SystemExit, match="2"):
         export(words)
-    assert words.split(":")[-1].removeprefix("resnet18 ").split()[0] in capsys.readouterr().err
+    assert cause in capsys.readouterr().err

@@ -26,9 +26,11 @@ X, Y = samples()
 
 
 def test_the_command_trains_and_resumes(case: Path) -> None:
-    train = "mpirun -np 2 lockstep train net.onnx --data data.npz --batch 8 --steps 6 --out"
+    train = (
+        "lockstep-mpirun -np 2 lockstep train net.onnx --data data.npz --batch 8 --steps 6 --out"
+    )
     assert "2 x 1 replica" in shell(f"{train} whole", case)
-    shell(f"{train} parts --stop-after 2; mpirun -np 2 lockstep resume parts", case)
+    shell(f"{train} parts --stop-after 2; lockstep-mpirun -np 2 lockstep resume parts", case)
     whole, parts = (case.glob(f"{run}/*/step-*6/model.safetensors") for run in ("whole", "parts"))
     assert next(whole).read_bytes() == next(parts).read_bytes()
     assert "--bach" in shell("lockstep train net.onnx --bach 3", case, status=2)
@@ -160,7 +162,7 @@ WITH_WORKERS = (
         ("", "data = x, y", signal.SIGINT, -signal.SIGINT),
         ("", WITH_WORKERS, signal.SIGINT, -signal.SIGINT),
         ("", "data = x, y", signal.SIGTERM, 75),
-        ("mpirun -np 2", "data = [(x, y)]", signal.SIGUSR1, 75),
+        ("lockstep-mpirun -np 2", "data = [(x, y)]", signal.SIGUSR1, 75),
     ],
 )
 def test_a_signal_stops_after_saving(

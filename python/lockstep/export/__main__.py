@@ -56,6 +56,14 @@ def describe(built: catalogs.Built, path: Path) -> None:
         print(f"its images had the mean {list(built.pixel_mean)}: {advice}")
 
 
+def try_example(built: catalogs.Built) -> None:
+    try:
+        with torch.no_grad():
+            built.module.eval()(next(iter(built.example.values())))
+    except (AssertionError, RuntimeError, ValueError) as error:
+        raise InputError(f"the model does not take this --image-size: {error}") from None
+
+
 def export(arguments: argparse.Namespace) -> None:
     if not arguments.out.parent.is_dir():
         raise InputError(f"there is no folder {arguments.out.parent}")
@@ -67,6 +75,8 @@ def export(arguments: argparse.Namespace) -> None:
         name, arguments.classes, arguments.pretrained, arguments.image_size, arguments.task
     )
     built = catalogs.CATALOGS[catalog](request)
+    if arguments.image_size:
+        try_example(built)
     export_module(built.module, built.example, arguments.out, dynamic_sequence=built.is_text)
     describe(built, arguments.out)
 

@@ -85,7 +85,10 @@ def from_timm(request: Request) -> Built:
     if not timm.is_model(request.name) and ":" not in request.name:
         raise InputError(f"timm has no model named '{request.name}'")
     pretrained = bool(request.pretrained)
-    module = timm.create_model(request.name, pretrained=pretrained, num_classes=request.classes)
+    usual = timm.models.get_pretrained_cfg(request.name)
+    is_resized = request.image_size and usual and usual.fixed_input_size
+    sizes = {"img_size": request.image_size} if is_resized else {}
+    module = timm.create_model(request.name, pretrained, num_classes=request.classes, **sizes)
     channels, side, _ = module.pretrained_cfg["input_size"]
     example = _images("image", request.image_size or side, channels)
     return Built(module, example, pretrained, pixel_mean=module.pretrained_cfg["mean"])
@@ -100,7 +103,10 @@ def _usual_task(configuration: Any, has_classes: bool) -> str:
     if has_classes and own != "token-classification":
         return "text-classification"
     if not own and "LMHead" not in architecture:
-        raise InputError(f"{architecture or 'this model'} has no head that is known: give --task")
+        raise InputError(
+            f"{architecture or 'this model'} has no head that is known: give --task, or export it "
+            "from Python with lockstep.export.export_module"
+        )
     return own or "causal-lm"
 
 

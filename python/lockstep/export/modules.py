@@ -103,7 +103,7 @@ def _mute_harmless_warnings() -> None:
         warnings.simplefilter("ignore", category)
     warnings.filterwarnings("ignore", ".*num_batches_tracked")
     warnings.filterwarnings("ignore", "Exporting aten::index")
-    libraries = r"(torch|torchvision|timm|transformers)\."  # They check shapes in Python.
+    libraries = r"(torch|torchvision|timm|transformers)\b"  # They check shapes in Python.
     warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module=libraries)
 
 
