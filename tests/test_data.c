@@ -91,7 +91,7 @@ static lk_mapping zipped(lk_mapping x, zip_int32_t method) {
   const char *path = test_path("draft.zip");
   zip_t *zip = zip_open(path, ZIP_CREATE | ZIP_TRUNCATE, NULL);
   expect(zip, "cannot open %s", path);
-    zip_source_t *array = zip_source_buffer(zip, x.data, x.bytes, 0);
+  zip_source_t *array = zip_source_buffer(zip, x.data, x.bytes, 0);
   zip_source_t *note = zip_source_buffer(zip, "note", 4, 0);
   expect(array && note, "cannot zip");
   zip_file_add(zip, "x.npy", array, 0);

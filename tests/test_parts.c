@@ -44,6 +44,9 @@ static lk_status check_unequal_sizes(lk_world *world, lk_reducer *reducer) {
   float values[] = {1, 2};
   lk_floats tensor = {values, lk_world_rank(world) == 2 ? 1 : 2};
   REQUIRE_REFUSED(lk_reducer_sum(reducer, 1, &tensor, 1), "rank 2 differs from rank 0");
+  tensor.count = 2;
+  REQUIRE_REFUSED(lk_reducer_sum(reducer, 1, &tensor, lk_world_rank(world) == 1 ? NAN : 1),
+                  "the weight is nan");
   LK_REQUIRE(values[0] == 1, "a refused sum changed a value");
   return lk_reducer_sum(reducer, 0, NULL, 1);
 }
