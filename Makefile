@@ -1,6 +1,6 @@
 # A thin front for the CMake presets. Every target does its own set-up.
 # MPI=PREFIX builds in build/site-mpi against the Open MPI there, and not against conda-forge's.
-MPI ?=
+MPI :=
 DEPS := $(if $(MPI),.deps-no-mpi,.deps)
 PRESET ?= $(if $(MPI),site-mpi,release)
 PREFIX ?= /usr/local
