@@ -143,6 +143,11 @@ lk_value lk_log_softmax(lk_graph *g, lk_value x, int axis) {
 /* The place of the first or last maximum, where NaN is largest. The dim is kept. */
 static lk_value place_of_largest(lk_graph *g, lk_value x, int axis, bool takes_last) {
   lk_attrs over = {.axis_count = 1, .axes = {axis}};
+  if (!takes_last && axis == lk_rank_of(g, x) - 1 && lk_dtype_of(g, x) == LK_F32) {
+    lk_value place = LK_NO_VALUE;
+    lk_top_k(g, x, 1, &place);
+    return place;
+  }
   int64_t count = lk_dim(g, x, axis);
   lk_value wins = lk_equal(g, x, largest(g, x, &over));
   if (lk_is_float(lk_dtype_of(g, x))) wins = lk_or(g, wins, lk_is_nan(g, x));

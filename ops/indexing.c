@@ -151,12 +151,21 @@ static lk_status gather_infer(lk_node *node, const lk_type *in, lk_type *out) {
   return LK_OK;
 }
 
-lk_status lk_locate_row(const lk_lookup *lookup, const void *indices, size_t row, size_t *out) {
-  size_t position = 0;
-  int64_t index = lk_load_integer(indices, lookup->index_dtype,
-                                  lookup->is_batched ? row : row % lookup->index_count);
-  LK_TRY(lk_resolve_index(index, (int64_t)lookup->dim, &position));
-  *out = (row / lookup->index_count * lookup->dim + position) * lookup->width;
+lk_status lk_locate_rows(const lk_lookup *lookup, const void *indices, lk_range rows, size_t *out) {
+  const lk_lookup own = *lookup;
+  size_t table = rows.begin / own.index_count;
+  size_t within = rows.begin % own.index_count;
+  for (size_t row = rows.begin; row < rows.end; row++) {
+    size_t place = own.is_batched ? row : within;
+    int64_t index = 0;
+    if (own.index_dtype == LK_I64) memcpy(&index, (const int64_t *)indices + place, sizeof index);
+    if (own.index_dtype != LK_I64) index = lk_load_integer(indices, own.index_dtype, place);
+    size_t position = (size_t)index;
+    if (position >= own.dim) LK_TRY(lk_resolve_index(index, (int64_t)own.dim, &position));
+    *out++ = (table * own.dim + position) * own.width;
+    table += ++within == own.index_count;
+    if (within == own.index_count) within = 0;
+  }
   return LK_OK;
 }
 
@@ -177,7 +186,7 @@ static lk_status gather_reference(const lk_node *node, const lk_tensor *in, cons
   size_t size = lk_dtype_size(out->type.dtype);
   for (size_t row = 0; row < lookup.rows; row++) {
     size_t from = 0;
-    LK_TRY(lk_locate_row(&lookup, in[1].data, row, &from));
+    LK_TRY(lk_locate_rows(&lookup, in[1].data, (lk_range){row, row + 1}, &from));
     memcpy((char *)out->data + row * lookup.width * size, (char *)in[0].data + from * size,
            lookup.width * size);
   }
@@ -235,7 +244,7 @@ static lk_status scatter_add_reference(const lk_node *node, const lk_tensor *in,
   start_from_addend(node, in, out);
   for (size_t row = 0; row < lookup.rows; row++) {
     size_t to = 0;
-    LK_TRY(lk_locate_row(&lookup, in[1].data, row, &to));
+    LK_TRY(lk_locate_rows(&lookup, in[1].data, (lk_range){row, row + 1}, &to));
     for (size_t i = 0; i < lookup.width; i++)
       lk_set(out, to + i, lk_get(out, to + i) + lk_get(in, row * lookup.width + i));
   }

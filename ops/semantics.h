@@ -36,8 +36,8 @@ typedef struct lk_lookup {
   bool is_batched; /* Each table has `index_count` indices of its own. */
 } lk_lookup;
 lk_lookup lk_lookup_of(const lk_node *node, const lk_shape *table, const lk_type *indices);
-/* Where in the table row `row` starts. Refuses an index out of range. */
-lk_status lk_locate_row(const lk_lookup *lookup, const void *indices, size_t row, size_t *out);
+/* Where in the table each of `rows` starts. Refuses an index out of range. */
+lk_status lk_locate_rows(const lk_lookup *lookup, const void *indices, lk_range rows, size_t *out);
 
 /* A link_indices node as `rows` rows of `index_count` indices, and the work on one of them. */
 lk_lookup lk_links_of(const lk_node *node, const lk_type *indices);

@@ -42,6 +42,16 @@ static int add_node(draft *chain, const lk_node *node) {
   return add_steps(chain, node, registers);
 }
 
+/* It is cheaper for each reader to compare again than to store and load the bools. */
+static const lk_node *comparison_with_scalar(const lk_graph *g, lk_value value) {
+  const lk_node *less = lk_made_by(g, value, &lk_op_less);
+  for (int side = 0; less && side < 2; side++)
+    if (lk_made_by(g, less->inputs[side], &lk_op_constant) &&
+        lk_size_of(g, less->inputs[side]) == 1)
+      return less;
+  return NULL;
+}
+
 /* A producer that is broadcast stays apart, or it would be computed many times over. */
 static lk_value merge(lk_graph *g, const lk_node *node, const lk_type *out) {
   draft chain = {0};
@@ -49,6 +59,7 @@ static lk_value merge(lk_graph *g, const lk_node *node, const lk_type *out) {
   for (int i = 0; i < node->input_count; i++) {
     lk_value input = node->inputs[i];
     const lk_node *producer = lk_private_producer(g, input, NULL);
+    if (!producer) producer = comparison_with_scalar(g, input);
     bool merges =
         producer && lk_can_chain(g, producer) && lk_size_of(g, input) == lk_elements(&out->shape);
     registers[i] = merges ? add_node(&chain, producer) : add_input(&chain, input);

@@ -72,6 +72,18 @@ static inline int lk_if_present(const lk_node *node, int input) {
 /* An op with an addend adds to its output, so the addend must be there first. */
 void lk_start_from_addend(const void *addend, void *out, size_t bytes);
 
+/* Lookups locate this many rows, and then ask for the start of each, so that their misses overlap.
+ */
+enum { LK_ROWS_AT_ONCE = 32 };
+
+static inline void lk_prefetch_rows(const char *table, const size_t *starts, size_t count,
+                                    size_t size, size_t row_bytes) {
+  enum { LINE = 64, MOST_BYTES = 4 * LINE };
+  for (size_t i = 0; row_bytes >= LINE && i < count; i++)
+    for (size_t byte = 0; byte < LK_MIN(row_bytes, MOST_BYTES); byte += LINE)
+      __builtin_prefetch(table + starts[i] * size + byte);
+}
+
 static inline lk_status lk_no_kernel(void) {
   return lk_fail(LK_UNSUPPORTED, "the CPU has no kernel for these types");
 }

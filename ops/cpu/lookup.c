@@ -9,15 +9,32 @@ typedef struct gather {
   size_t size;
 } gather;
 
+/* Inlined with a constant `row_bytes`, a copy is one move. */
+static inline void copy_rows(char *to, const char *table, const size_t *starts, size_t count,
+                             size_t size, size_t row_bytes) {
+  for (size_t i = 0; i < count; i++)
+    memcpy(to + i * row_bytes, table + starts[i] * size, row_bytes);
+}
+
 static lk_status run_gather(const lk_cpu_call *call) {
   const gather *kernel = (const gather *)call->kernel;
+  const char *table = call->operands[0];
   size_t row_bytes = kernel->lookup.width * kernel->size;
   lk_range rows = lk_part_of(call, kernel->lookup.rows);
-  for (size_t row = rows.begin; row < rows.end; row++) {
-    size_t from = 0;
-    LK_TRY(lk_locate_row(&kernel->lookup, call->operands[1], row, &from));
-    memcpy((char *)call->operands[2] + row * row_bytes,
-           (char *)call->operands[0] + from * kernel->size, row_bytes);
+  for (size_t first = rows.begin; first < rows.end; first += LK_ROWS_AT_ONCE) {
+    size_t starts[LK_ROWS_AT_ONCE];
+    size_t count = LK_MIN(rows.end - first, LK_ROWS_AT_ONCE);
+    LK_TRY(lk_locate_rows(&kernel->lookup, call->operands[1], (lk_range){first, first + count},
+                          starts));
+    char *to = (char *)call->operands[2] + first * row_bytes;
+    if (row_bytes == sizeof(float)) {
+      copy_rows(to, table, starts, count, kernel->size, sizeof(float));
+    } else if (row_bytes == sizeof(uint16_t)) {
+      copy_rows(to, table, starts, count, kernel->size, sizeof(uint16_t));
+    } else {
+      lk_prefetch_rows(table, starts, count, kernel->size, row_bytes);
+      copy_rows(to, table, starts, count, kernel->size, row_bytes);
+    }
   }
   return LK_OK;
 }

@@ -1,36 +1,6 @@
 /* Copies an operand of a product into the order in which the registers take it. */
 #include "ops/cpu/vector/multiply.h"
-
-/* The lanes of `a` and `b` in turns: first those of their lower halves, then the rest. */
-LK_INLINE void zip(lk_real a, lk_real b, lk_real *out) {
-#if defined(__AVX512F__)
-  lk_bits lanes = lk_lane_numbers();
-  lk_bits from = (lanes >> 1) + ((lanes & 1) << 4);
-  out[0] = _mm512_permutex2var_ps(a, (__m512i)from, b);
-  out[1] = _mm512_permutex2var_ps(a, (__m512i)(from + LK_LANES / 2), b);
-#elif defined(__AVX2__)
-  lk_real low = _mm256_unpacklo_ps(a, b);
-  lk_real high = _mm256_unpackhi_ps(a, b);
-  out[0] = _mm256_permute2f128_ps(low, high, 0x20);
-  out[1] = _mm256_permute2f128_ps(low, high, 0x31);
-#else
-  out[0] = (lk_real){a[0], b[0], a[1], b[1]};
-  out[1] = (lk_real){a[2], b[2], a[3], b[3]};
-#endif
-}
-
-LK_INLINE void transpose(lk_real *square) {
-#pragma GCC unroll 4
-  for (int round = 1; round < LK_LANES; round *= 2) {
-    lk_real zipped[LK_LANES];
-#pragma GCC unroll 8
-    for (size_t i = 0; i < LK_LANES / 2; i++)
-      zip(square[i], square[i + LK_LANES / 2], &zipped[2 * i]);
-#pragma GCC unroll 16
-    for (int i = 0; i < LK_LANES; i++)
-      square[i] = zipped[i];
-  }
-}
+#include "ops/cpu/vector/transpose.h"
 
 /* A vector of one line's words, of which `count` elements exist. */
 LK_INLINE lk_real load_along(lk_floats from, size_t count) {
@@ -70,7 +40,7 @@ LK_INLINE void copy_square(square own, bool is_along, bool transposes) {
       vectors[i] = load_across(lk_skip(own.corner, (int64_t)(i * per_word) * own.stride),
                                own.stride, own.lines, i * per_word + 1 < own.depth);
   }
-  if (transposes) transpose(vectors);
+  if (transposes) lk_transpose_square(vectors);
 #pragma GCC unroll 16
   for (size_t i = 0; i < LK_LANES; i++)
     own.to[i * own.pitch] = vectors[i];

@@ -19,13 +19,24 @@ static lk_status begin(const lk_cpu_call *call) {
 static lk_status run(const lk_cpu_call *call) {
   const lk_lookup *lookup = &((const scatter *)call->kernel)->lookup;
   lk_range columns = lk_part_of(call, lookup->width);
-  for (size_t row = 0; row < lookup->rows; row++) {
-    size_t start = 0;
-    LK_TRY(lk_locate_row(lookup, call->operands[INDICES], row, &start));
-    lk_floats from =
-        lk_skip(lk_operand(call, ROWS), (int64_t)(row * lookup->width + columns.begin));
-    lk_floats to = lk_skip(lk_operand(call, OUT), (int64_t)(start + columns.begin));
-    LK_EACH_VECTOR(lk_range_size(columns), lk_accumulate(to, i, n, lk_load(from, i, n)));
+  const lk_floats rows = lk_skip(lk_operand(call, ROWS), (int64_t)columns.begin);
+  const lk_floats out = lk_skip(lk_operand(call, OUT), (int64_t)columns.begin);
+  size_t size = out.is_bf16 ? 2 : 4;
+  for (size_t first = 0; first < lookup->rows; first += LK_ROWS_AT_ONCE) {
+    size_t starts[LK_ROWS_AT_ONCE];
+    size_t count = LK_MIN(lookup->rows - first, LK_ROWS_AT_ONCE);
+    LK_TRY(
+        lk_locate_rows(lookup, call->operands[INDICES], (lk_range){first, first + count}, starts));
+    lk_prefetch_rows(out.data, starts, count, size, lk_range_size(columns) * size);
+    for (size_t row = 0; row < count; row++) {
+      lk_floats from = lk_skip(rows, (int64_t)((first + row) * lookup->width));
+      if (lookup->width == 1 && !out.is_bf16) {
+        ((float *)out.data)[starts[row]] += lk_load_one(from, 0);
+        continue;
+      }
+      LK_EACH_VECTOR(lk_range_size(columns),
+                     lk_accumulate(out, starts[row] + i, n, lk_load(from, i, n)));
+    }
   }
   return LK_OK;
 }

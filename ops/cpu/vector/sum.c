@@ -79,14 +79,16 @@ LK_INLINE double sum_line(lk_floats line, size_t length, bool squares) {
 
 static float max_of_lines(const sum *kernel, lk_floats first) {
   lk_real largest = lk_splat(-INFINITY);
+  lk_mask saw_nan = {0};
   for (size_t line = 0; line < lk_elements(&kernel->of.summed); line++) {
     lk_floats from = line_at(kernel, first, line);
-    LK_EACH_VECTOR(kernel->of.length,
-                   largest =
-                       lk_real_maximum(largest, lk_first_lanes(lk_load(from, i, n), n, -INFINITY)));
+    LK_EACH_VECTOR(kernel->of.length, {
+      lk_real values = lk_first_lanes(lk_load(from, i, n), n, -INFINITY);
+      largest = lk_larger(values, largest);
+      saw_nan |= lk_is_nan(values);
+    });
   }
-  bool has_nan = lk_lane_max(lk_pick(lk_is_nan(largest), lk_splat(1), lk_splat(0))) > 0;
-  return has_nan ? NAN : lk_lane_max(largest);
+  return lk_any_lane(saw_nan) ? NAN : lk_lane_max(largest);
 }
 
 static lk_status sum_along_lines(const lk_cpu_call *call) {

@@ -1,5 +1,7 @@
 #include "ops/cpu/vector/tiles.h"
 
+#include "ops/cpu/vector/transpose.h"
+
 #include <stdalign.h>
 
 enum { TILE = 1024, REGISTERS = LK_CHAIN_INPUTS + LK_CHAIN_STEPS };
@@ -8,6 +10,7 @@ enum { TILE = 1024, REGISTERS = LK_CHAIN_INPUTS + LK_CHAIN_STEPS };
 typedef struct tile {
   lk_floats floats;
   int64_t row_stride;
+  size_t column_mask; /* All ones, or 0 where a row repeats its first vector. */
 } tile;
 
 typedef struct extent {
@@ -18,15 +21,16 @@ typedef void formula_loop(tile out, const tile *in, extent size);
 
 #define LOOP(name, expression)                                                                     \
   static void loop_##name(tile out, const tile *in, extent size) {                                 \
+    const tile x = in[0], y = in[1], z = in[2];                                                    \
     for (int64_t row = 0; row < (int64_t)size.rows; row++) {                                       \
-      lk_floats first = lk_skip(in[0].floats, row * in[0].row_stride);                             \
-      lk_floats second = lk_skip(in[1].floats, row * in[1].row_stride);                            \
-      lk_floats third = lk_skip(in[2].floats, row * in[2].row_stride);                             \
+      lk_floats first = lk_skip(x.floats, row * x.row_stride);                                     \
+      lk_floats second = lk_skip(y.floats, row * y.row_stride);                                    \
+      lk_floats third = lk_skip(z.floats, row * z.row_stride);                                     \
       lk_floats result = lk_skip(out.floats, row * out.row_stride);                                \
       LK_EACH_VECTOR(size.columns, {                                                               \
-        lk_real a = lk_load(first, i, n);                                                          \
-        __attribute__((unused)) lk_real b = lk_load(second, i, n);                                 \
-        __attribute__((unused)) lk_real c = lk_load(third, i, n);                                  \
+        lk_real a = lk_load(first, i & x.column_mask, n);                                          \
+        __attribute__((unused)) lk_real b = lk_load(second, i & y.column_mask, n);                 \
+        __attribute__((unused)) lk_real c = lk_load(third, i & z.column_mask, n);                  \
         lk_store(result, i, n, expression);                                                        \
       });                                                                                          \
     }                                                                                              \
@@ -57,26 +61,48 @@ static void narrow_to_bools(char *restrict to, const float *restrict from, size_
     to[i] = (char)(from[i] != 0);
 }
 
+static bool is_turned(lk_dtype dtype, const struct lk_walk_tensor *tensor) {
+  return lk_is_float(dtype) && tensor->row_stride == 1 && tensor->column_stride > 1;
+}
+
+static void load_turned(lk_floats from, int64_t column_stride, extent size, float *buffer) {
+  for (size_t column = 0; column < size.columns; column += LK_LANES) {
+    size_t width = LK_MIN(size.columns - column, LK_LANES);
+    LK_EACH_VECTOR(size.rows, {
+      lk_real square[LK_LANES] = {0};
+      for (size_t x = 0; x < width; x++)
+        square[x] = lk_load(lk_skip(from, (int64_t)(column + x) * column_stride), i, n);
+      lk_transpose_square(square);
+      for (size_t y = 0; y < n; y++)
+        lk_store(lk_fp32(buffer), (i + y) * size.columns + column, width, square[y]);
+    });
+  }
+}
+
 static tile load_tile(char *data, lk_dtype dtype, const struct lk_walk_tensor *tensor, extent size,
                       float *buffer) {
-  if (is_direct(dtype, tensor)) return (tile){{data, dtype == LK_BF16}, tensor->row_stride};
+  lk_floats floats = {data, dtype == LK_BF16};
+  if (is_direct(dtype, tensor)) return (tile){floats, tensor->row_stride, SIZE_MAX};
+  if (is_turned(dtype, tensor) && size.rows >= LK_LANES / 2) {
+    load_turned(floats, tensor->column_stride, size, buffer);
+    return (tile){lk_fp32(buffer), (int64_t)size.columns, SIZE_MAX};
+  }
   size_t rows = tensor->row_stride ? size.rows : 1;
+  size_t width = tensor->column_stride ? size.columns : LK_MIN(size.columns, LK_LANES);
   for (size_t row = 0; row < rows; row++) {
-    float *to = buffer + row * size.columns;
+    float *to = buffer + row * width;
     int64_t start = (int64_t)row * tensor->row_stride;
     if (tensor->column_stride == 0) {
-      lk_real same = lk_splat(load_element(data, dtype, start));
-      LK_EACH_VECTOR(size.columns, lk_store(lk_fp32(to), i, n, same));
-      continue;
+      lk_store(lk_fp32(to), 0, width, lk_splat(load_element(data, dtype, start)));
+    } else if (tensor->column_stride == 1) {
+      widen_bytes(to, (const uint8_t *)data + start, width);
+    } else {
+      for (size_t i = 0; i < width; i++)
+        to[i] = load_element(data, dtype, start + (int64_t)i * tensor->column_stride);
     }
-    if (tensor->column_stride == 1) {
-      widen_bytes(to, (const uint8_t *)data + start, size.columns);
-      continue;
-    }
-    for (size_t i = 0; i < size.columns; i++)
-      to[i] = load_element(data, dtype, start + (int64_t)i * tensor->column_stride);
   }
-  return (tile){lk_fp32(buffer), tensor->row_stride ? (int64_t)size.columns : 0};
+  return (tile){lk_fp32(buffer), tensor->row_stride ? (int64_t)width : 0,
+                tensor->column_stride ? SIZE_MAX : 0};
 }
 
 static void store_tile(char *data, lk_dtype dtype, const struct lk_walk_tensor *tensor, extent size,
@@ -111,7 +137,7 @@ static void run_tile(const lk_tiling *tiling, char *const *corners, extent size)
   for (int s = 0; s <= last; s++) {
     const struct lk_chain_step *step = &tiling->chain.steps[s];
     tile *result = &registers[LK_CHAIN_INPUTS + s];
-    *result = (tile){lk_fp32(buffers[LK_CHAIN_INPUTS + s]), (int64_t)size.columns};
+    *result = (tile){lk_fp32(buffers[LK_CHAIN_INPUTS + s]), (int64_t)size.columns, SIZE_MAX};
     if (s == last && direct)
       *result = (tile){{corners[0], tiling->dtypes[0] == LK_BF16}, tensors[0].row_stride};
     tile in[] = {registers[step->operands[0]], registers[step->operands[1]],
@@ -124,16 +150,18 @@ static void run_tile(const lk_tiling *tiling, char *const *corners, extent size)
 
 lk_tiling lk_tiling_of(const lk_chain *chain, const lk_shape *shape, int count,
                        const lk_dtype *dtypes, const lk_view *views) {
-  enum { UNBUFFERED_TILE = 8 * TILE };
+  enum { UNBUFFERED_TILE = 8 * TILE, TURNED_WIDTH = 32 };
   lk_tiling tiling = {
       .chain = *chain, .walk = lk_walk_of(shape, count, views), .tensor_count = count};
   bool needs_buffers = chain->step_count > 1;
+  bool turns = false;
   for (int k = 0; k < count; k++) {
     tiling.dtypes[k] = dtypes[k];
     needs_buffers |= !is_direct(dtypes[k], &tiling.walk.tensors[k]);
+    turns |= is_turned(dtypes[k], &tiling.walk.tensors[k]);
   }
   size_t room = needs_buffers ? TILE : UNBUFFERED_TILE;
-  tiling.tile_columns = LK_MAX(LK_MIN(tiling.walk.columns, room), 1);
+  tiling.tile_columns = LK_MAX(LK_MIN(tiling.walk.columns, turns ? TURNED_WIDTH : room), 1);
   tiling.tile_rows = room / tiling.tile_columns;
   return tiling;
 }

@@ -9,7 +9,7 @@ enum { X, VALUES, INDICES };
 static void sift_down(uint64_t *heap, size_t count, size_t place) {
   uint64_t key = heap[place];
   for (size_t child = 0; (child = 2 * place + 1) < count; place = child) {
-    if (child + 1 < count && heap[child + 1] < heap[child]) child++;
+    child += heap[LK_MIN(child + 1, count - 1)] < heap[child]; /* A branch would be a guess. */
     if (key <= heap[child]) break;
     heap[place] = heap[child];
   }
@@ -30,8 +30,9 @@ static void select_best(lk_floats row, size_t width, uint64_t *heap, size_t k) {
     sift_down(heap, k, place);
   float worst = lk_load_one(row, lk_rank_index(heap[0]));
   LK_EACH_VECTOR(width - k, {
-    lk_real may_enter = lk_pick(lk_load(row, k + i, n) <= worst, lk_splat(0), lk_splat(1));
-    for (size_t lane = lk_lane_max(may_enter) > 0 ? 0 : n; lane < n; lane++) {
+    lk_mask may_enter = ~(lk_load(row, k + i, n) <= worst);
+    for (size_t lane = lk_any_lane(may_enter) ? 0 : n; lane < n; lane++) {
+      if (!may_enter[lane]) continue;
       uint64_t key = key_at(row, k + i + lane);
       if (key < heap[0]) continue;
       heap[0] = key;

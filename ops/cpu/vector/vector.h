@@ -183,6 +183,16 @@ LK_INLINE lk_real lk_larger(lk_real a, lk_real b) {
 #endif
 }
 
+LK_INLINE bool lk_any_lane(lk_mask test) {
+#if defined(__AVX512F__)
+  return _mm512_test_epi32_mask((__m512i)test, (__m512i)test) != 0;
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps((lk_real)test) != 0;
+#else
+  return (test[0] | test[1] | test[2] | test[3]) != 0;
+#endif
+}
+
 LK_INLINE float lk_lane_sum(lk_real values) {
 #ifdef __AVX512F__
   return _mm512_reduce_add_ps(values);
