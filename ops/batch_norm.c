@@ -283,9 +283,22 @@ static void record_update(lk_graph *g, lk_value statistic, lk_value next) {
   }
 }
 
+static bool all_are_fp32(const lk_graph *g, const lk_node *node) {
+  for (int i = 0; i < node->input_count; i++)
+    if (lk_dtype_of(g, node->inputs[i]) != LK_F32) return false;
+  return true;
+}
+
 static lk_value normalize_by_running(lk_graph *g, const lk_node *node) {
   const lk_value *in = node->inputs;
   lk_value deviation = lk_sqrt(g, lk_add(g, in[4], lk_number(g, in[4], node->attrs.epsilon)));
+  /* `normalize` fuses with what follows, but its gradient is that of the batch's own statistics. */
+  if (!g->training && !g->as_written && all_are_fp32(g, node)) {
+    lk_value one = lk_number(g, deviation, 1);
+    lk_value parts[] = {in[3], lk_div(g, one, deviation), lk_reshape(g, one, LK_SHAPE(1))};
+    return lk_emit(g, &lk_op_normalize, NULL,
+                   LK_INPUTS(in[0], lk_concat(g, 3, parts, 0), in[1], in[2]));
+  }
   lk_value factor = channel_part(g, lk_div(g, in[1], deviation), 0, in[0]);
   lk_value y = lk_mul(g, lk_sub(g, in[0], channel_part(g, in[3], 0, in[0])), factor);
   return lk_add(g, y, channel_part(g, in[2], 0, y));

@@ -5,7 +5,7 @@
  * channel is repeated to the length of a period. */
 #include "ops/cpu/vector/vector.h"
 
-enum { MIN_PERIOD = 256, PERIODS_PER_RUN = 64, ROWS_OF_ROOM = 3 };
+enum { MIN_PERIOD = 256, PERIODS_PER_RUN = 64, PERIODS_AT_ONCE = 4, ROWS_OF_ROOM = 3 };
 
 typedef struct norm {
   lk_cpu_kernel cpu;
@@ -44,9 +44,11 @@ static void repeat_channels(const norm *kernel, float *row) {
 
 /* ---- Sums per channel, in rows 0 and 1, around a centre in row 2 ---- */
 
-typedef void period_sums(const lk_cpu_call *call, const room *own, size_t start, size_t length);
+/* Adds `count` periods, each `length` long, and goes to the rows only once for them all. */
+typedef void period_sums(const lk_cpu_call *call, const room *own, size_t start, size_t length,
+                         size_t count);
 
-static void sum_periods(const lk_cpu_call *call, const room *own, period_sums *add_period) {
+LK_INLINE void sum_periods(const lk_cpu_call *call, const room *own, period_sums *add_period) {
   const norm *kernel = norm_of(call);
   lk_range span = span_of(call);
   size_t run = PERIODS_PER_RUN * kernel->period;
@@ -54,8 +56,13 @@ static void sum_periods(const lk_cpu_call *call, const room *own, period_sums *a
   memset(own->totals[0], 0, 2 * kernel->pitch * sizeof(double));
   for (size_t begin = span.begin; begin < span.end; begin += run) {
     memset(own->rows[0], 0, 2 * kernel->pitch * sizeof(float));
-    for (size_t start = begin; start < LK_MIN(span.end, begin + run); start += kernel->period)
-      add_period(call, own, start, LK_MIN(kernel->period, span.end - start));
+    size_t end = LK_MIN(span.end, begin + run);
+    size_t start = begin;
+    for (; start + PERIODS_AT_ONCE * kernel->period <= end;
+         start += PERIODS_AT_ONCE * kernel->period)
+      add_period(call, own, start, kernel->period, PERIODS_AT_ONCE);
+    for (; start < end; start += kernel->period)
+      add_period(call, own, start, LK_MIN(kernel->period, end - start), 1);
     for (size_t i = 0; i < 2 * kernel->pitch; i++)
       own->totals[0][i] += own->rows[0][i];
   }
@@ -76,15 +83,24 @@ static void collect_sums(const lk_cpu_call *call, double *sums) {
 
 /* ---- channel_moments(x), centred on the first pixel ---- */
 
-static void add_moments(const lk_cpu_call *call, const room *own, size_t start, size_t length) {
+static inline void add_moments(const lk_cpu_call *call, const room *own, size_t start,
+                               size_t length, size_t count) {
   lk_floats x = lk_skip(lk_operand(call, 0), (int64_t)start);
   lk_floats sums = lk_fp32(own->rows[0]);
   lk_floats squares = lk_fp32(own->rows[1]);
   lk_floats centre = lk_fp32(own->rows[2]);
+  size_t ahead = 2 * count * length;
   LK_EACH_VECTOR(length, {
-    lk_real centred = lk_load(x, i, n) - lk_load(centre, i, n);
-    lk_accumulate(sums, i, n, centred);
-    lk_accumulate(squares, i, n, centred * centred);
+    lk_real sum = lk_load(sums, i, n);
+    lk_real square = lk_load(squares, i, n);
+    for (size_t k = 0; k < count; k++) {
+      lk_fetch_early(x, k * length + i + ahead);
+      lk_real centred = lk_load(x, k * length + i, n) - lk_load(centre, i, n);
+      sum += centred;
+      square += centred * centred;
+    }
+    lk_store(sums, i, n, sum);
+    lk_store(squares, i, n, square);
   });
 }
 
@@ -160,8 +176,8 @@ static lk_status run_normalize(const lk_cpu_call *call) {
 
 enum { SUMS_DY, SUMS_X, SUMS_STATISTICS, SUMS_Y, SUMS_PASSED, SUMS_OUT, SUMS_DSCALE, SUMS_DBIAS };
 
-static void add_gradient_sums(const lk_cpu_call *call, const room *own, size_t start,
-                              size_t length) {
+static inline void add_gradient_sums(const lk_cpu_call *call, const room *own, size_t start,
+                                     size_t length, size_t count) {
   lk_floats dy = lk_operand(call, SUMS_DY);
   lk_floats x = lk_operand(call, SUMS_X);
   lk_floats y = lk_operand(call, SUMS_Y);
@@ -169,14 +185,26 @@ static void add_gradient_sums(const lk_cpu_call *call, const room *own, size_t s
   lk_floats sums = lk_fp32(own->rows[0]);
   lk_floats products = lk_fp32(own->rows[1]);
   lk_floats mean = lk_fp32(own->rows[2]);
+  size_t ahead = 2 * count * length;
   LK_EACH_VECTOR(length, {
-    lk_real gradient = lk_load(dy, start + i, n);
-    if (y.data) {
-      gradient = lk_real_relu_grad(lk_load(y, start + i, n), gradient);
-      lk_store(passed, start + i, n, gradient);
+    lk_real sum = lk_load(sums, i, n);
+    lk_real product = lk_load(products, i, n);
+    lk_real centre = lk_load(mean, i, n);
+    for (size_t k = 0; k < count; k++) {
+      size_t at = start + k * length + i;
+      lk_fetch_early(dy, at + ahead);
+      lk_fetch_early(x, at + ahead);
+      lk_real gradient = lk_load(dy, at, n);
+      if (y.data) {
+        lk_fetch_early(y, at + ahead);
+        gradient = lk_real_relu_grad(lk_load(y, at, n), gradient);
+        lk_store(passed, at, n, gradient);
+      }
+      sum += gradient;
+      product += gradient * (lk_load(x, at, n) - centre);
     }
-    lk_accumulate(sums, i, n, gradient);
-    lk_accumulate(products, i, n, gradient * (lk_load(x, start + i, n) - lk_load(mean, i, n)));
+    lk_store(sums, i, n, sum);
+    lk_store(products, i, n, product);
   });
 }
 

@@ -88,9 +88,11 @@ LK_INLINE lk_real turned(lk_real values, size_t turn) {
 #endif
 }
 
+/* The same pixels of the next band are `ahead` elements further on. */
 LK_INLINE void copy_pixels(lk_real *to, lk_floats from, size_t count, size_t stride, size_t lanes,
-                           size_t group) {
+                           size_t group, size_t ahead) {
   for (size_t i = 0; i < count; i++) {
+    lk_fetch_early(from, i * stride + ahead);
     lk_real pixel = lk_load(from, i * stride, lanes);
     *to++ = pixel;
     for (size_t turn = 1; turn < group; turn++)
@@ -107,6 +109,7 @@ static void fill_plane(const lk_cpu_call *call, const piece *own) {
   int64_t end = LK_MAX(LK_MIN(columns->source - columns->origin, width), begin);
   int64_t top = rows->origin + (int64_t)own->cells.begin * rows->step;
   int64_t bottom = top + (int64_t)(lk_range_size(own->cells) - 1) * rows->step + rows->reach;
+  size_t ahead = kernel->band * (size_t)(rows->step * columns->source) * kernel->channels;
   lk_real *line = plane_of(call);
   for (int64_t row = top; row < bottom; row++, line += kernel->pitch) {
     size_t count = row >= 0 && row < rows->source ? (size_t)(end - begin) : 0;
@@ -121,9 +124,9 @@ static void fill_plane(const lk_cpu_call *call, const piece *own) {
     lk_floats from = lk_skip(lk_operand(call, kernel->source),
                              pixel * (int64_t)kernel->channels + (int64_t)own->channel);
     if (own->lanes == LK_LANES && kernel->group == 1) {
-      copy_pixels(first, from, count, kernel->channels, LK_LANES, 1);
+      copy_pixels(first, from, count, kernel->channels, LK_LANES, 1, ahead);
     } else {
-      copy_pixels(first, from, count, kernel->channels, own->lanes, kernel->group);
+      copy_pixels(first, from, count, kernel->channels, own->lanes, kernel->group, ahead);
     }
   }
 }
@@ -155,7 +158,7 @@ static lk_status pack_filter(const lk_cpu_call *call) {
 typedef struct stencil {
   const lk_real *plane, *filter;
   const tap *taps;
-  size_t tap_count;
+  size_t tap_count, ahead;
   lk_real bias;
   lk_floats addend, out;
 } stencil;
@@ -179,6 +182,7 @@ LK_INLINE void sum_cells(const stencil *job, const cell *cells, size_t count, si
   for (size_t i = 0; i < CELLS_AT_ONCE; i++) {
     if (i == count) break;
     if (job->addend.data) sums[i] += lk_load(job->addend, cells[i].target, lanes);
+    lk_fetch_early(job->out, cells[i].target + job->ahead);
     lk_store(job->out, cells[i].target, lanes, sums[i]);
   }
 }
@@ -201,8 +205,11 @@ static void sum_phase(const lk_cpu_call *call, const piece *own, int64_t phase) 
   int64_t start =
       (row * columns->target + right) * (int64_t)kernel->channels + (int64_t)own->channel;
   size_t first_tap = kernel->phase_ends[phase];
-  stencil job = {plane_of(call), filter_of(call, 0, own->channel) + first_tap,
-                 kernel->taps + first_tap, kernel->phase_ends[phase + 1] - first_tap,
+  stencil job = {plane_of(call),
+                 filter_of(call, 0, own->channel) + first_tap,
+                 kernel->taps + first_tap,
+                 kernel->phase_ends[phase + 1] - first_tap,
+                 kernel->band * (size_t)(rows->phases * columns->target) * kernel->channels,
                  .out = lk_skip(lk_operand(call, kernel->out), start)};
   if (kernel->bias) job.bias = lk_load(lk_operand(call, kernel->bias), own->channel, own->lanes);
   if (kernel->addend) job.addend = lk_skip(lk_operand(call, kernel->addend), start);
@@ -262,7 +269,8 @@ static lk_status run_filter_grad(const lk_cpu_call *call) {
     size_t pixel = (own.sample * (size_t)kernel->rows.cells + own.cells.begin) * width;
     lk_floats from =
         lk_skip(lk_operand(call, 0), (int64_t)(pixel * kernel->channels + own.channel));
-    copy_pixels(dy, from, lk_range_size(own.cells) * width, kernel->channels, own.lanes, 1);
+    copy_pixels(dy, from, lk_range_size(own.cells) * width, kernel->channels, own.lanes, 1,
+                kernel->band * width * kernel->channels);
     fill_plane(call, &own);
     for (size_t first = 0; first < kernel->tap_count; first += TAPS_AT_ONCE)
       sum_taps(call, &own, first, dy);

@@ -109,6 +109,12 @@ LK_INLINE lk_real lk_load(lk_floats from, size_t index, size_t count) {
   return values;
 }
 
+/* The element need not exist, so its address is no pointer until the last moment. */
+LK_INLINE void lk_fetch_early(lk_floats floats, size_t index) {
+  uintptr_t address = (uintptr_t)floats.data + index * (floats.is_bf16 ? 2 : 4);
+  __builtin_prefetch((const void *)address, 0, 2); // NOLINT(performance-no-int-to-ptr)
+}
+
 LK_INLINE lk_halves lk_round_to_bf16(lk_real values) {
 #ifdef __AVX512BF16__
   return (lk_halves)_mm512_cvtneps_pbh(values);
