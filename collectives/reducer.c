@@ -15,7 +15,7 @@ enum { TURNS = 3 };
 enum { DEFAULT_BUCKET_BYTES = 1 << 20, MAX_BUCKET_BYTES = 1 << 30 };
 
 /* A piece stays in the processors' caches, and a block in the nearest. */
-enum { LETTER_FLOATS = 1 << 8, PIECE_FLOATS = 1 << 17, BLOCK_FLOATS = 1 << 10 };
+enum { LETTER_FLOATS = 1 << 8, PIECE_FLOATS = 1 << 19, BLOCK_FLOATS = 1 << 10 };
 
 /* Each member has two, used in turn: nobody can be two barriers ahead of a reader. */
 typedef struct lk_letter {
@@ -129,20 +129,28 @@ static void skip(cursor *self, size_t count) {
     count -= take(self, count).count;
 }
 
+static void add_to_both(float *restrict own, float *restrict terms, size_t count) {
+  for (size_t i = 0; i < count; i++)
+    terms[i] = own[i] = own[i] + terms[i];
+}
+
 /* Each sum goes back into the cache lines that its terms came in, which this core has just taken
  * over. Writing anywhere else would cost another exchange between the cores. */
 static void sum_own_shard(const lk_reducer *self, cursor *own, float weight, lk_range shard) {
-  const lk_comm *comm = self->comm;
+  size_t member = (size_t)self->comm->member;
+  size_t members = (size_t)self->comm->members;
+  size_t last = member + 1 == members ? members - 2 : members - 1; /* Of the others. */
   for (size_t at = shard.begin; at < shard.end;) {
     lk_floats run = take(own, LK_MIN(shard.end - at, BLOCK_FLOATS));
     float *terms = self->buckets + at;
     if (weight != 1) pack(&(cursor){&run}, weight, run.values, run.count);
-    for (size_t member = 0; member < (size_t)comm->members; member++)
-      if (member != (size_t)comm->member)
-        lk_add_floats(run.values, terms + member * self->bucket_floats, run.count);
-    for (size_t member = 0; member < (size_t)comm->members; member++)
-      if (member != (size_t)comm->member)
-        memcpy(terms + member * self->bucket_floats, run.values, run.count * sizeof *terms);
+    for (size_t other = 0; other < last; other++)
+      if (other != member)
+        lk_add_floats(run.values, terms + other * self->bucket_floats, run.count);
+    add_to_both(run.values, terms + last * self->bucket_floats, run.count);
+    for (size_t other = 0; other < last; other++)
+      if (other != member)
+        memcpy(terms + other * self->bucket_floats, run.values, run.count * sizeof *terms);
     at += run.count;
   }
 }
@@ -167,6 +175,22 @@ static lk_status sum_piece(const lk_reducer *self, cursor *place, float weight, 
   unpack(&before, (lk_floats){bucket, shard.begin});
   unpack(place, (lk_floats){bucket + shard.end, count - shard.end});
   return LK_OK;
+}
+
+#ifdef __x86_64__
+/* Wider loads keep more cache lines on their way at once. The bits are the same. */
+__attribute__((target("avx2"), flatten)) static lk_status
+sum_piece_avx2(const lk_reducer *self, cursor *place, float weight, size_t count) {
+  return sum_piece(self, place, weight, count);
+}
+#endif
+
+static lk_status sum_piece_quickly(const lk_reducer *self, cursor *place, float weight,
+                                   size_t count) {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2")) return sum_piece_avx2(self, place, weight, count);
+#endif
+  return sum_piece(self, place, weight, count);
 }
 
 static void add_letters(const letter *letters, int members, cursor *to, size_t count) {
@@ -214,7 +238,7 @@ static lk_status sum_on_one_host(lk_reducer *self, const request *sum) {
   if (is_short) add_letters(letters, comm->members, &place, sum->total);
   size_t piece = LK_MIN(self->bucket_floats, PIECE_FLOATS);
   for (size_t done = 0; !is_short && done < sum->total; done += piece)
-    LK_TRY(sum_piece(self, &place, sum->weight, LK_MIN(piece, sum->total - done)));
+    LK_TRY(sum_piece_quickly(self, &place, sum->weight, LK_MIN(piece, sum->total - done)));
   return LK_OK;
 }
 

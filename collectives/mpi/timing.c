@@ -10,7 +10,7 @@
 #include <string.h>
 
 enum { OURS, PLAIN, WAYS };
-enum { ROUNDS = 15, MOST_CALLS = 1000 };
+enum { ROUNDS = 15, ROUNDS_IF_LONG = 3, LONG_FLOATS = 32 << 20, MOST_CALLS = 1000 };
 
 /* Less than a slice of the scheduler's time, so that most rounds escape other programs. */
 static const double seconds_per_round = 5e-4;
@@ -51,9 +51,11 @@ static lk_status check(const trial *self, int way) {
                                        way == OURS ? "the reducer" : "MPI", rank, wrong));
 }
 
-/* Gives the slowest process's time per call. */
+/* Gives the slowest process's time per call. A first call, which is not timed, undoes what the
+ * other way has left in the caches. */
 static lk_status time_calls(const trial *self, int way, size_t calls, double *out) {
   lk_world *world = self->reducer->world;
+  LK_TRY(sum(self, way, 1));
   LK_TRY(lk_world_agree(world, LK_OK));
   double began = lk_seconds();
   LK_TRY(sum(self, way, calls));
@@ -73,18 +75,19 @@ static int by_time(const void *left, const void *right) {
 static lk_status time_rounds(const trial *self, lk_sum_timing *out) {
   double seconds[WAYS][ROUNDS];
   size_t calls[WAYS];
+  size_t rounds = self->floats.count < LONG_FLOATS ? ROUNDS : ROUNDS_IF_LONG;
   for (int way = 0; way < WAYS; way++) {
     LK_TRY(check(self, way));
     double once = 0;
     LK_TRY(time_calls(self, way, 1, &once));
     calls[way] = LK_MIN(1 + (size_t)(seconds_per_round / LK_MAX(once, 1e-9)), MOST_CALLS);
   }
-  for (int round = 0; round < ROUNDS; round++)
+  for (size_t round = 0; round < rounds; round++)
     for (int way = 0; way < WAYS; way++)
       LK_TRY(time_calls(self, way, calls[way], &seconds[way][round]));
   for (int way = 0; way < WAYS; way++)
-    qsort(seconds[way], ROUNDS, sizeof(double), by_time);
-  *out = (lk_sum_timing){seconds[OURS][ROUNDS / 2], seconds[PLAIN][ROUNDS / 2]};
+    qsort(seconds[way], rounds, sizeof(double), by_time);
+  *out = (lk_sum_timing){seconds[OURS][rounds / 2], seconds[PLAIN][rounds / 2]};
   return LK_OK;
 }
 
