@@ -5,6 +5,7 @@ lk_status lk_lower_step(lk_graph **graph, const void *context) {
   const lk_duty *duty = context;
   LK_TRY(lk_update_ranges(graph, duty->updates));
   LK_TRY(lk_fuse_epilogues(graph));
+  LK_TRY(lk_join_long_sums(graph));
   LK_TRY(lk_set_precision(graph, duty->layout));
   LK_TRY(lk_parallelize(graph, duty));
   LK_TRY(lk_fuse_chains(graph));

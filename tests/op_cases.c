@@ -225,6 +225,7 @@ const op_case op_cases[] = {
     {&lk_op_cosine_similarity, "f32[5,3,7] f32[5,3,7]", NULL, "f32[3] f32[3] ! rank 2 or more"},
     {&lk_op_sum, GRID, "f32[1,3]=10,14,18", "bool[3] ! a sum needs numbers", {.axis_count = 1, .scale = 2}},
     {&lk_op_sum, "f32[301,3,67]", .attrs = {.axis_count = 2, .axes = {0, 2}, .scale = 1}},
+    {&lk_op_sum, "f32[1100,67]", .attrs = {.axis_count = 1, .axes = {0}, .scale = 0.5}},
     {&lk_op_sum, "f32[13,3,4100]", .attrs = {.axis_count = 1, .axes = {0}, .scale = 1}},
     {&lk_op_sum, "f32[3,700,2,24]", .attrs = {.axis_count = 1, .axes = {1}, .scale = 1}},
     {&lk_op_sum, "f32[3,2,9000]", .attrs = {.axis_count = 2, .axes = {0, 2}, .scale = 1}},

@@ -206,6 +206,26 @@ static void a_wholly_masked_row_has_no_gradient(void **state) {
   expect_same_values(&results[1], &results[0], 1e-6);
 }
 
+static lk_value gate_by_slices(lk_graph *g, lk_value x, int64_t second_start) {
+  lk_value first = lk_slice(g, x, 1, 0, 3, 1);
+  return lk_mul(g, lk_tanh(g, first), lk_slice(g, x, 1, second_start, second_start + 3, 1));
+}
+
+static lk_value halves(lk_graph *g, const lk_value *x) {
+  return gate_by_slices(g, x[0], 3);
+}
+
+static lk_value overlapping_halves(lk_graph *g, const lk_value *x) {
+  return gate_by_slices(g, x[0], 2);
+}
+
+static lk_value recurrence(lk_graph *g, const lk_value *x) {
+  lk_value state = x[0];
+  for (int step = 0; step < 5; step++)
+    state = lk_tanh(g, lk_linear(g, state, x[1], LK_NO_VALUE));
+  return state;
+}
+
 static void patterns_fire_and_near_misses_do_not(void **state) {
   static const char heads[] = "f32[2,3,5,8] f32[2,3,5,8] f32[2,3,5,8]";
   static const char image[] = "f32[3,5,4,4] f32[5] f32[5] f32[3,5,4,4]";
@@ -241,6 +261,10 @@ static void patterns_fire_and_near_misses_do_not(void **state) {
       {spelled_silu, "f32[3,37]", " silu_grad ", true},
       {gated_by_another, "f32[3,37]", " silu_grad ", false},
       {steeper_gelu_tanh, "f32[3,37]", " gelu_tanh_grad ", false},
+      {halves, "f32[4,6]", " unslice ", false},
+      {halves, "f32[4,7]", " unslice ", true},
+      {overlapping_halves, "f32[4,6]", " unslice ", true},
+      {recurrence, "f32[3,5] f32[5,5]~-0.5:0.5", " concat ", true},
       {needlessly_guarded_attention, heads, " attention_grad ", true},
   };
   for (size_t i = 0; i < LK_COUNT(rows); i++) {

@@ -52,6 +52,9 @@ lk_status lk_update_ranges(lk_graph **graph, bool ends_step);
 /* Moves biases and sums into the ops that produce their other operand. */
 lk_status lk_fuse_epilogues(lk_graph **graph);
 
+/* Makes one op of a run that sums the gradients of slices, or many shallow products. */
+lk_status lk_join_long_sums(lk_graph **graph);
+
 /* Stores activations in the layout's low type, and keeps statistics and gradients in fp32. */
 lk_status lk_set_precision(lk_graph **graph, const lk_state_layout *layout);
 

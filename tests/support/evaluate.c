@@ -117,6 +117,7 @@ static lk_status lower(lk_graph **g, const void *context) {
   const backend_choice *choice = context;
   LK_TRY(lk_expand_op(g, &lk_op_replica_reduce)); /* Also a copy, for what follows to change. */
   if (choice->fuses) LK_TRY(lk_fuse_epilogues(g));
+  if (choice->fuses) LK_TRY(lk_join_long_sums(g));
   if (choice->precision != LK_F32) store_inputs_low(*g, choice->precision);
   LK_TRY(lk_set_precision(g, &(lk_state_layout){.low = choice->precision}));
   if (choice->fuses) LK_TRY(lk_fuse_chains(g));

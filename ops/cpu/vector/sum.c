@@ -22,14 +22,14 @@ static lk_floats line_at(const sum *kernel, lk_floats first, size_t line) {
   return lk_skip(first, lk_view_locate(&kernel->of.summed, &kernel->of.summed_view, line));
 }
 
-static void sum_band(const sum *kernel, lk_floats in, lk_floats out, size_t width) {
+static void sum_some_lines(const sum *kernel, lk_floats in, lk_range lines, lk_floats out,
+                           size_t width) {
   alignas(LK_ALIGNMENT) float recent[BAND];
   alignas(LK_ALIGNMENT) float total[BAND];
-  size_t lines = lk_elements(&kernel->of.summed);
   memset(total, 0, width * sizeof(float));
-  for (size_t begin = 0; begin < lines; begin += RUN) {
+  for (size_t begin = lines.begin; begin < lines.end; begin += RUN) {
     memset(recent, 0, width * sizeof(float));
-    for (size_t line = begin; line < LK_MIN(lines, begin + RUN); line++) {
+    for (size_t line = begin; line < LK_MIN(lines.end, begin + RUN); line++) {
       lk_floats from = line_at(kernel, in, line);
       LK_EACH_VECTOR(width, lk_accumulate(lk_fp32(recent), i, n, lk_load(from, i, n)));
     }
@@ -37,6 +37,30 @@ static void sum_band(const sum *kernel, lk_floats in, lk_floats out, size_t widt
   }
   float scale = (float)kernel->cpu.attrs.scale;
   LK_EACH_VECTOR(width, lk_store(out, i, n, lk_load(lk_fp32(total), i, n) * scale));
+}
+
+static void sum_band(const sum *kernel, lk_floats in, lk_floats out, size_t width) {
+  sum_some_lines(kernel, in, (lk_range){0, lk_elements(&kernel->of.summed)}, out, width);
+}
+
+/* Threads share out the lines, as they did to write them, and so find them in their own caches. */
+static lk_status sum_own_lines(const lk_cpu_call *call) {
+  const sum *kernel = (const sum *)call->kernel;
+  lk_range lines = lk_part_of(call, lk_elements(&kernel->of.summed));
+  for (size_t column = 0; column < kernel->of.length; column += BAND)
+    sum_some_lines(kernel, lk_skip(lk_operand(call, IN), (int64_t)column), lines,
+                   lk_skip(lk_fp32(lk_part_room(call, call->part)), (int64_t)column),
+                   LK_MIN(BAND, kernel->of.length - column));
+  return LK_OK;
+}
+
+static void add_own_lines(const lk_cpu_call *call) {
+  LK_EACH_VECTOR(((const sum *)call->kernel)->of.length, {
+    lk_real total = {0};
+    for (int part = 0; part < call->kernel->parts; part++)
+      total += lk_load(lk_fp32(lk_part_room(call, part)), i, n);
+    lk_store(lk_operand(call, OUT), i, n, total);
+  });
 }
 
 static void max_band(const sum *kernel, lk_floats in, lk_floats out, size_t width) {
@@ -119,6 +143,13 @@ static lk_status prepare_sum(const lk_cpu_request *request, lk_cpu_kernel *cpu) 
   kernel->of = lk_summation_of(&in->type.shape, &in->view, &out->type.shape, &out->view);
   cpu->run = kernel->of.sums_lines ? sum_along_lines : sum_across_lines;
   lk_cpu_split(request, cpu, lk_elements(&in->type.shape), 0);
+  if (cpu->parts > 1 && !kernel->is_max && !kernel->of.sums_lines &&
+      lk_elements(&kernel->of.kept) == 1 &&
+      lk_elements(&kernel->of.summed) >= RUN * (size_t)cpu->parts) {
+    cpu->run = sum_own_lines;
+    cpu->finish = add_own_lines;
+    lk_cpu_split(request, cpu, lk_elements(&in->type.shape), kernel->of.length * sizeof(float));
+  }
   size_t bands = lk_ceil_div((size_t)cpu->parts, lk_elements(&kernel->of.kept));
   kernel->band = LK_MIN(BAND, lk_round_up(lk_ceil_div(kernel->of.length, bands), LK_ALIGNMENT));
   return LK_OK;
