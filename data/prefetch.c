@@ -19,6 +19,7 @@ struct lk_prefetcher {
   pthread_cond_t changed;
   lk_batch batch;
   lk_range waiting; /* Its places that no thread has started on. */
+  float *target;    /* Where those go: `samples`, or straight to a taker that has come. */
   int busy;
   bool ends;
   lk_status status;
@@ -28,8 +29,8 @@ struct lk_prefetcher {
   pthread_t threads[];
 };
 
-static lk_status make(const lk_prefetcher *self, lk_batch batch, size_t place,
-                      lk_image_room *room) {
+static lk_status make(const lk_prefetcher *self, lk_batch batch, size_t place, lk_image_room *room,
+                      float *target) {
   LK_DOING(LK_FILING, "the reading of an image");
   int64_t sample = 0;
   lk_list_samples(self->sampler, (lk_batch){batch.epoch, {place, place + 1}}, &sample);
@@ -37,7 +38,7 @@ static lk_status make(const lk_prefetcher *self, lk_batch batch, size_t place,
       lk_random(lk_random(self->sampler->seed, LK_STREAM_AUGMENT), (uint64_t)batch.epoch);
   lk_path path = lk_path_of("%s/%s", self->folder->path, self->folder->files[sample]);
   return lk_make_sample(path.text, self->recipe, lk_random(key, (uint64_t)sample), room,
-                        self->samples + (place - batch.places.begin) * self->sample_size);
+                        target + (place - batch.places.begin) * self->sample_size);
 }
 
 /* This and the next two are called with the lock held. */
@@ -45,9 +46,10 @@ static void work(lk_prefetcher *self, lk_image_room *room) {
   while (lk_range_size(self->waiting)) {
     lk_batch batch = self->batch;
     size_t place = self->waiting.begin++;
+    float *target = self->target;
     self->busy++;
     pthread_mutex_unlock(&self->lock);
-    lk_status status = make(self, batch, place, room);
+    lk_status status = make(self, batch, place, room, target);
     pthread_mutex_lock(&self->lock);
     if (status != LK_OK && self->status == LK_OK) {
       self->status = status;
@@ -71,6 +73,7 @@ static void turn_to(lk_prefetcher *self, lk_batch batch) {
   wait_for_workers(self);
   self->batch = batch;
   self->waiting = batch.places;
+  self->target = self->samples;
   self->status = LK_OK;
   pthread_cond_broadcast(&self->changed);
 }
@@ -136,10 +139,13 @@ void lk_prefetch(lk_prefetcher *self, lk_batch samples) {
 lk_status lk_take_prefetched(lk_prefetcher *self, lk_batch samples, float *out) {
   pthread_mutex_lock(&self->lock);
   turn_to(self, samples);
+  size_t ahead = self->waiting.begin - samples.places.begin;
+  self->target = out;
   work(self, &self->room);
   wait_for_workers(self);
+  self->batch = (lk_batch){.epoch = -1}; /* `samples` does not hold all of it. */
   pthread_mutex_unlock(&self->lock);
   if (self->status != LK_OK) return lk_fail(self->status, "%s", self->message);
-  memcpy(out, self->samples, lk_range_size(samples.places) * self->sample_size * sizeof *out);
+  memcpy(out, self->samples, ahead * self->sample_size * sizeof *out);
   return LK_OK;
 }
