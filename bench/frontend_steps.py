@@ -1,5 +1,8 @@
 """Times a step through the command, C and Python in turns, from each run's own metrics.
 
+--bare trains one linear layer on the workload's batches. Such steps are so short that the front
+ends' own costs show, and that most of them run undisturbed even on a busy machine.
+
 After `make test test-python`:  .bench/wheel/bin/python bench/frontend_steps.py [WORKLOAD...]
 """
 
@@ -14,13 +17,14 @@ from statistics import median
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 import lockstep
 from harness import MPI_ENV, OPTIMIZER_FLAGS, metric, write_case
 from workloads import WORKLOADS
 
-BATCHES, WARM_UP = 8, 10
-USUAL_STEPS = {"mlp": 300}  # Others take 40.
+BATCHES, WARM_UP, BARE_STEPS = 8, 10, 1000
+USUAL_STEPS = {"mlp": 150}  # Others take 25.
 WAYS = ["command", "C, data set", "C, shares", "Python, arrays", "Python, shares", "Python, whole"]
 
 
@@ -75,12 +79,14 @@ def compare(name: str, folder: Path, arguments: argparse.Namespace) -> None:
     workload = WORKLOADS[name]
     batch = 2 * workload.rank_batch
     x, label = workload.batch(BATCHES * batch)
-    write_case(folder, workload.build(), [x], label)
+    bare = nn.Sequential(nn.Flatten(), nn.Linear(x[0].numel(), workload.classes))
+    write_case(folder, bare if arguments.bare else workload.build(), [x], label)
     share = batch // arguments.ranks
     np.savez(folder / "share.npz", x0=x[:share], label=label[:share])
     flags = OPTIMIZER_FLAGS[workload.optimizer]
     settings: dict[str, Any] = {f[2:]: v for f, v in zip(flags[::2], flags[1::2], strict=True)}
-    settings |= {"batch": batch, "steps": WARM_UP + USUAL_STEPS.get(name, 40)}
+    steps = BARE_STEPS if arguments.bare else USUAL_STEPS.get(name, 25)
+    settings |= {"batch": batch, "steps": WARM_UP + steps}
     settings |= {"precision": arguments.precision, "checkpoint-every": 0}
     rounds = [
         {way: step_ms(way, folder, arguments.ranks, settings) for way in WAYS}
@@ -89,8 +95,9 @@ def compare(name: str, folder: Path, arguments: argparse.Namespace) -> None:
     for way in WAYS:
         ratios = sorted(times[way] / times["command"] for times in rounds)
         print(
-            f"{name:10} {way:16} {median(times[way] for times in rounds):8.2f} ms"
-            f"  {median(ratios):.2f} of the command's ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+            f"{name:9} {way:15} {median(times[way] for times in rounds):8.3f} ms"
+            f"  {median(ratios):.2f} of the command's ({ratios[0]:.2f} to {ratios[-1]:.2f})",
+            flush=True,
         )
 
 
@@ -100,6 +107,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--ranks", type=int, default=2, help="1 uses threads instead")
     parser.add_argument("--precision", default="auto")
+    parser.add_argument("--bare", action="store_true")
     parser.add_argument("--rank-of", type=json.loads, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.rank_of:
