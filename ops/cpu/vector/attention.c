@@ -27,9 +27,8 @@ enum {
   ROOM_DKEYS,
   ROOM_DVALUES,
   ROOM_PANELS, /* Those of each product before DKEYS. */
-  ROOM_SCRATCH = ROOM_PANELS + DKEYS,
-  ROOMS
 };
+enum { ROOM_SCRATCH = ROOM_PANELS + DKEYS, ROOMS = ROOM_SCRATCH + 1 };
 
 typedef struct attention {
   lk_cpu_kernel cpu;
