@@ -103,9 +103,9 @@ static void compare_with_data_set(const lk_graph *graph, samples set, dealer *de
     lk_tensor a = fetched(got, fetches[1]);
     lk_tensor b = fetched(want, fetches[1]);
     expect_same_tensor(fetches[1], &a, &b, 1e-4);
-    if (options[0]) continue;
+    lk_range all = {0, lk_range_size(batch_at(step))};
     a = fetched(got, "logits");
-    b = rows_of(fetched(want, "logits"), even_share((lk_range){0, lk_range_size(batch_at(step))}));
+    b = rows_of(fetched(want, "logits"), deal == all_of_it ? even_share(all) : deal(all));
     expect_same_tensor("logits", &a, &b, 1e-4);
   }
 }
@@ -153,6 +153,77 @@ static void ranks_with_other_batches_are_named(void **state) {
   expect_ok(lk_trainer_feed(trainer, data_of(own)));
 }
 
+static void a_share_must_have_its_own_labels(void **state) {
+  if (lk_world_size(world) == 1) skip();
+  samples own = ones(2, 2);
+  lk_job job = {weighted_sum(), data_of(own), .feeding = LK_OWN_SHARES};
+  lk_trainer *trainer = created(world, job, "--loss mse");
+  own.labels = ones(1 + lk_world_rank(world), 2).labels;
+  expect_refused(lk_trainer_feed(trainer, data_of(own)), LK_INVALID,
+                 "'label' has 1 rows on rank 0");
+}
+
+static lk_graph *doubled_sequences(void) {
+  lk_graph *g = new_graph();
+  lk_ragged x = lk_ragged_input(g, "x", LK_F32, LK_SHAPE(LK_UNKNOWN, 1));
+  lk_value w = parameter_of(g, "w", "f32[1]=2");
+  lk_value zero = lk_scalar(g, LK_F32, 0);
+  lk_graph_scope(g, "rows");
+  x.rows = lk_mul(g, x.rows, w);
+  lk_graph_scope(g, "padded");
+  lk_value padded = lk_sequence_pad(g, x, zero, LK_LONGEST, NULL);
+  lk_graph_scope(g, "sum");
+  lk_output(g, "y", lk_reduce_sum(g, padded, 1, (int[]){1}, false));
+  return g;
+}
+
+static void ragged_values_are_fetched_whole(void **state) {
+  samples set = samples_of("f32[9,1]=1,2,3,4,5,6,7,8,9", "f32[6]=0,0,0,0,0,0");
+  set.offsets = parse_tensor("i64[7]=0,3,4,4,5,7,9");
+  lk_tensor padded = parse_tensor("f32[6,3,1]=2,4,6,8,0,0,0,0,0,10,0,0,12,14,0,16,18,0");
+  samples doubled = set;
+  doubled.x = parse_tensor("f32[9,1]=2,4,6,8,10,12,14,16,18");
+  lk_range own = one_and_none_and_the_rest(batch_at(0));
+  lk_job job = {doubled_sequences(), data_of(slice_of(set, own)), .feeding = LK_OWN_SHARES,
+                .fetches = (const char *[]){"rows", "padded", NULL}};
+  for (int parts = 1; parts <= 2; parts++) {
+    lk_trainer *trainer = created(world, job, test_text("--loss mse --accumulate %d", parts));
+    expect_ok(lk_trainer_feed(trainer, job.data));
+    lk_tensor got = fetched(trainer, "rows");
+    lk_tensor want = slice_of(doubled, own).x;
+    expect_same_tensor("rows", &got, &want, 0);
+    got = fetched(trainer, "padded");
+    want = rows_of(padded, own);
+    expect_same_tensor("padded", &got, &want, 0);
+  }
+}
+
+static void the_output_of_a_model_that_gathers_is_fetched_by_share(void **state) {
+  lk_graph *g = new_graph();
+  lk_value x = lk_input(g, "x", LK_F32, LK_SHAPE(LK_UNKNOWN, 1));
+  lk_value pairs = lk_linear(g, lk_mul(g, x, parameter_of(g, "w", "f32[1]=2")), x, LK_NO_VALUE);
+  lk_output(g, "y", lk_matmul(g, pairs, x));
+  lk_range own = one_and_none_and_the_rest(batch_at(0));
+  samples share = slice_of(samples_of("f32[6,1]=1,0,2,0,0,-1", "f32[6]=0,0,0,0,0,0"), own);
+  lk_job job = {g, data_of(share), .feeding = LK_OWN_SHARES,
+                .fetches = (const char *[]){"y", NULL}};
+  lk_trainer *trainer = created(world, job, "--loss mse");
+  expect_ok(lk_trainer_feed(trainer, job.data));
+  lk_tensor got = fetched(trainer, "y");
+  lk_tensor want = rows_of(parse_tensor("f32[6,1]=12,0,24,0,0,-12"), own);
+  expect_same_tensor("y", &got, &want, 0);
+}
+
+static void a_model_of_one_batch_size_refuses_others_and_goes_on(void **state) {
+  lk_graph *g = new_graph();
+  lk_value x = lk_input(g, "x", LK_F32, LK_SHAPE(2, 1));
+  lk_output(g, "y", lk_mul(g, x, parameter_of(g, "w", "f32[1]=2")));
+  int64_t count = 2 * (int64_t)lk_world_size(world);
+  lk_trainer *trainer = fed(g, ones(count, 1), "--loss mse");
+  expect_refused(lk_trainer_feed(trainer, data_of(ones(count - 1, 1))), LK_INVALID, "exactly 2");
+  expect_ok(lk_trainer_feed(trainer, data_of(ones(count, 1))));
+}
+
 static void the_same_holds_on_three_ranks(void **state) {
   if (tests_on_gpu()) skip();
   launch_this_program();
@@ -187,6 +258,8 @@ static void nodes_outputs_and_gradients_are_fetched(void **state) {
   names[3] = "prodcts";
   job.settings = settings_of("--loss mse");
   expect_refused(lk_trainer_create(world, &job, &trainer), LK_INVALID, "cannot fetch 'prodcts'");
+  names[3] = "v.grad";
+  expect_refused(lk_trainer_create(world, &job, &trainer), LK_INVALID, "no parameter");
 }
 
 static void a_bad_batch_takes_no_step(void **state) {
@@ -262,6 +335,10 @@ int main(int count, char **words) {
   const struct CMUnitTest on_any_ranks[] = {
       TEST(fed_batches_train_like_a_data_set),
       TEST(ranks_with_other_batches_are_named),
+      TEST(a_share_must_have_its_own_labels),
+      TEST(ragged_values_are_fetched_whole),
+      TEST(the_output_of_a_model_that_gathers_is_fetched_by_share),
+      TEST(a_model_of_one_batch_size_refuses_others_and_goes_on),
       TEST(the_trained_model_can_be_scored),
   };
   const struct CMUnitTest alone[] = {

@@ -4,6 +4,8 @@
 #include "runtime/random.h"
 #include "trainer/shares.h"
 
+#include <inttypes.h>
+
 /* The task checks that all arrays agree with it. */
 static int64_t count_samples(const lk_data *batch) {
   for (const lk_array *a = batch->arrays; a < batch->arrays + batch->array_count; a++)
@@ -78,6 +80,55 @@ static lk_status require_same_batch(lk_world *world, const lk_data *batch) {
                                "its batch: feed every rank the same one, or feed them as shares");
 }
 
+static int64_t count_rows(const lk_data *share, const char *name) {
+  const lk_array *array = lk_find_array(share, name);
+  return array ? array->tensor.type.shape.dims[0] : 0;
+}
+
+static lk_status require_own_rows(const lk_feeder *feeder, int rank, const lk_data *share,
+                                  const char *name, const lk_sequence_set *set) {
+  lk_range own = feeder->own_places;
+  size_t wanted = lk_range_size(lk_rows_of_samples(set, (int64_t)own.begin, (int64_t)own.end));
+  LK_REQUIRE(count_rows(share, name) == (int64_t)wanted,
+             "'%s' has %" PRId64 " rows on rank %d, but that rank's samples need %zu", name,
+             count_rows(share, name), rank, wanted);
+  return LK_OK;
+}
+
+/* Shares whose arrays disagree could still add up, and would pair samples with others' labels. */
+static lk_status locate_share(lk_feeder *feeder, lk_world *world, const lk_task *task,
+                              const lk_data *share) {
+  int64_t *counts = lk_arena_alloc(&feeder->batch_arena, (size_t)world->size, sizeof *counts);
+  LK_TRY(lk_agree_on_memory(world, counts != NULL));
+  const lk_feed *first = task->inputs;
+  if (first->set) {
+    int64_t offsets = count_rows(share, lk_path_of("%s" LK_OFFSETS_ENDING, first->set->name).text);
+    counts[world->rank] = LK_MAX(offsets - 1, 0);
+  } else {
+    counts[world->rank] = count_rows(share, first->name);
+  }
+  LK_TRY(lk_world_sum(world, counts, world->size));
+  lk_range *own = &feeder->own_places;
+  *own = (lk_range){0};
+  for (int rank = 0; rank <= world->rank; rank++)
+    *own = (lk_range){own->end, own->end + (size_t)counts[rank]};
+  for (const lk_feed *feed = first; feed < first + task->input_count; feed++)
+    if (!lk_sequences_name_length(feed->name))
+      LK_TRY(require_own_rows(feeder, world->rank, share, feed->name, feed->set));
+  if (!task->labels) return LK_OK;
+  return require_own_rows(feeder, world->rank, share, "label", task->output_sets[0]);
+}
+
+/* The step would find this too, but could then not go on. */
+static lk_status check_portions(lk_engine *engine, const lk_task *task) {
+  lk_batch batch = lk_batch_at(&task->sampler, 0);
+  for (int part = 0; task->fixed_rows && part < lk_parts_of(task, batch); part++)
+    for (int replica = 0; replica < engine->settings.replicas; replica++)
+      LK_TRY(
+          lk_check_fixed_rows(task, lk_portion_of(engine, replica, task, batch, part).duty.rows));
+  return LK_OK;
+}
+
 lk_status lk_feeder_take(lk_feeder *feeder, lk_engine *engine, const lk_data *batch,
                          const lk_task **out) {
   lk_world *world = engine->world;
@@ -92,8 +143,10 @@ lk_status lk_feeder_take(lk_feeder *feeder, lk_engine *engine, const lk_data *ba
     if (engine->settings.accumulate == 1)
       LK_TRY(lk_count_even_shares(world, batch, replicas, &feeder->batch_arena, &total));
     if (!total) LK_TRY(lk_join_shares(world, batch, &feeder->batch_arena, &feeder->joined));
-    if (!total) batch = &feeder->joined;
+    feeder->is_joined = !total;
   }
+  const lk_data *share = batch;
+  if (feeder->is_joined) batch = &feeder->joined;
   lk_fed_task *fed = NULL;
   LK_TRY(find_task(feeder, engine, batch, &fed));
   fed->last_use = ++feeder->uses;
@@ -104,7 +157,10 @@ lk_status lk_feeder_take(lk_feeder *feeder, lk_engine *engine, const lk_data *ba
   sampler->first_held = (int64_t)lk_share((size_t)total, (size_t)world->rank * (size_t)replicas,
                                           (size_t)world->size * (size_t)replicas)
                             .begin;
+  if (status == LK_OK) status = check_portions(engine, fed->task);
   if (status == LK_OK) status = lk_engine_fit_rows(engine, (size_t)sampler->batch);
   *out = fed->task;
-  return lk_world_agree(world, status);
+  LK_TRY(lk_world_agree(world, status));
+  return feeder->is_joined ? lk_world_agree(world, locate_share(feeder, world, *out, share))
+                           : LK_OK;
 }

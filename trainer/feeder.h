@@ -15,7 +15,9 @@ typedef struct lk_feeder {
   lk_feeding feeding;
   lk_arena own_arena, batch_arena;
   lk_data example; /* The job's, as a global batch. */
+  bool is_joined;  /* Whether the last batch was put together from shares, in `joined`. */
   lk_data joined;
+  lk_range own_places;             /* This process's share of that. */
   lk_fed_task tasks[LK_MAX_PLANS]; /* The first is the trainer's own, and stays. */
   int task_count;
   uint64_t uses;

@@ -2,6 +2,8 @@
 
 #include "executor/passes/samples.h"
 #include "onnx/onnx.h"
+#include "trainer/engine.h"
+#include "trainer/shares.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -53,6 +55,10 @@ lk_status lk_add_fetched_values(const lk_fetches *fetches, const lk_graph *sourc
   for (const lk_fetch *fetch = fetches->items; fetch < fetches->items + fetches->count; fetch++) {
     if (fetch->gradient_of >= 0) continue;
     lk_value value = find_value(named, fetch->name, arena);
+    LK_REQUIRE(value || !lk_ends_with(fetch->name, gradient_ending),
+               "cannot fetch '%s': the model has no parameter of that name; tied ones go by one of "
+               "theirs, which `lockstep inspect --dot` shows",
+               fetch->name);
     LK_REQUIRE(
         value,
         "cannot fetch '%s': no output, node or value has that name; `lockstep inspect --dot` "
@@ -66,7 +72,21 @@ lk_status lk_add_fetched_values(const lk_fetches *fetches, const lk_graph *sourc
   return LK_OK;
 }
 
-lk_status lk_describe_fetches(lk_fetches *fetches, const lk_graph *step) {
+static void note_samples(lk_fetch *fetch, const lk_task *task, lk_samples where) {
+  const lk_sequence_set *set = NULL;
+  if (where.holds == LK_RAGGED_ROWS && where.sequences && where.step == 1)
+    set = lk_find_sequences(task, where.sequences, strlen(where.sequences));
+  fetch->set = set ? (int)(set - task->sets) : -1;
+  fetch->has_samples = fetch->gradient_of < 0 && (where.holds == LK_SAMPLES || set) &&
+                       where.axis == 0 && where.step * where.count == fetch->type.shape.dims[0];
+  /* Samples cannot be followed through a gathered batch, but the output is dealt out again. */
+  fetch->has_samples |=
+      !lk_has_own_loss(task) && strcmp(fetch->name, task->model->results->name) == 0;
+  if (fetch->has_samples) fetch->type.shape.dims[0] = 0;
+}
+
+lk_status lk_describe_fetches(const lk_task *task, const lk_graph *step) {
+  lk_fetches *fetches = task->fetches;
   const lk_samples *samples = fetches->count ? lk_locate_samples(step) : NULL;
   LK_ALLOCATED(samples || !fetches->count);
   for (lk_fetch *fetch = fetches->items; fetch < fetches->items + fetches->count; fetch++) {
@@ -74,10 +94,8 @@ lk_status lk_describe_fetches(lk_fetches *fetches, const lk_graph *step) {
     for (const lk_result *r = step->results; r < step->results + step->result_count; r++)
       if (r->role == LK_FETCHED && strcmp(r->name, fetch->name) == 0) value = r->value;
     LK_REQUIRE(value, "cannot fetch '%s': that weight is not trained", fetch->name);
-    fetch->has_samples =
-        fetch->gradient_of < 0 && samples[value].holds == LK_SAMPLES && samples[value].axis == 0;
     fetch->type = lk_info(step, value)->type;
-    if (fetch->has_samples) fetch->type.shape.dims[0] = 0;
+    note_samples(fetch, task, samples[value]);
   }
   return LK_OK;
 }
@@ -92,9 +110,9 @@ void lk_fetches_reset(lk_fetches *fetches) {
   }
 }
 
-static bool keep_piece(lk_fetch *fetch, const lk_tensor *result, size_t place, lk_arena *arena) {
+static bool keep_piece(lk_fetch *fetch, const lk_tensor *result, lk_range places, lk_arena *arena) {
   lk_fetched_piece piece = {
-      {result->type, lk_arena_copy(arena, result->data, lk_type_bytes(&result->type))}, place};
+      {result->type, lk_arena_copy(arena, result->data, lk_type_bytes(&result->type))}, places};
   lk_fetched_piece *pieces = lk_arena_grow(arena, fetch->pieces, fetch->piece_count, sizeof piece);
   if (!pieces || !piece.tensor.data) return false;
   fetch->pieces = pieces;
@@ -107,13 +125,13 @@ void lk_fetches_take(void *fetches, const lk_plan *plan, lk_range places) {
   pthread_mutex_lock(&self->lock);
   for (lk_fetch *fetch = self->items; fetch < self->items + self->count; fetch++)
     self->ran_out |=
-        !keep_piece(fetch, lk_plan_fetch(plan, fetch->name), places.begin, &self->step_arena);
+        !keep_piece(fetch, lk_plan_fetch(plan, fetch->name), places, &self->step_arena);
   pthread_mutex_unlock(&self->lock);
 }
 
 static int by_place(const void *a, const void *b) {
-  size_t first = ((const lk_fetched_piece *)a)->first_place;
-  size_t second = ((const lk_fetched_piece *)b)->first_place;
+  size_t first = ((const lk_fetched_piece *)a)->places.begin;
+  size_t second = ((const lk_fetched_piece *)b)->places.begin;
   return (first > second) - (first < second);
 }
 
@@ -122,29 +140,91 @@ static void add_to(const lk_tensor *sum, const lk_tensor *term, double factor) {
     lk_set(sum, i, lk_get(sum, i) + factor * lk_get(term, i));
 }
 
-static lk_status join_pieces(lk_fetch *fetch, double loss_scale, lk_arena *arena) {
-  const lk_fetched_piece *pieces = fetch->pieces;
-  if (fetch->piece_count) qsort(fetch->pieces, fetch->piece_count, sizeof *pieces, by_place);
-  if (fetch->gradient_of < 0 && !fetch->has_samples) {
-    if (fetch->piece_count) fetch->whole = pieces->tensor;
-    return LK_OK;
+/* The rows of a piece that belong to the samples at some places. Ragged rows end in spare ones. */
+static lk_range rows_within(const lk_fetch *fetch, const lk_fetched_step *step,
+                            const lk_fetched_piece *piece, lk_range places) {
+  places = lk_overlap(places, piece->places);
+  if (lk_range_size(places) == 0) return (lk_range){0};
+  lk_range before = {piece->places.begin, places.begin};
+  if (fetch->set < 0) {
+    size_t each = (size_t)piece->tensor.type.shape.dims[0] / lk_range_size(piece->places);
+    return (lk_range){each * lk_range_size(before), each * (places.end - before.begin)};
   }
-  lk_type type = fetch->piece_count ? pieces->tensor.type : fetch->type;
-  for (size_t i = 1; fetch->has_samples && i < fetch->piece_count; i++)
-    type.shape.dims[0] += pieces[i].tensor.type.shape.dims[0];
-  /* A gradient has room behind it for another process's. */
-  char *place = lk_arena_alloc(arena, lk_type_bytes(&type), fetch->has_samples ? 1 : 2);
-  LK_ALLOCATED(place);
-  fetch->whole = (lk_tensor){type, place};
+  const lk_sequence_set *set = &step->task->sets[fetch->set];
+  const lk_sampler *sampler = &step->task->sampler;
+  int64_t first = lk_extent_at(set, sampler, (lk_batch){step->batch.epoch, before}).rows;
+  int64_t count = lk_extent_at(set, sampler, (lk_batch){step->batch.epoch, places}).rows;
+  return (lk_range){(size_t)first, (size_t)(first + count)};
+}
+
+/* The rows of `to` may be larger, if its sequences are padded to a greater length. */
+static void copy_rows(const lk_tensor *from, lk_range rows, const lk_tensor *to, size_t first) {
+  const lk_shape *shape = &from->type.shape;
+  size_t size = lk_dtype_size(from->type.dtype);
+  size_t width = lk_span(shape, 1, shape->rank);
+  size_t room = lk_span(&to->type.shape, 1, shape->rank);
+  const char *source = (char *)from->data + rows.begin * width * size;
+  char *target = (char *)to->data + first * room * size;
+  if (width == room) {
+    memcpy(target, source, lk_range_size(rows) * width * size);
+    return;
+  }
+  lk_view places = lk_dense_view(&to->type.shape, NULL);
+  for (size_t i = 0; i < lk_range_size(rows) * width; i++)
+    memcpy(target + (size_t)lk_view_locate(shape, &places, i) * size, source + i * size, size);
+}
+
+/* What the pieces have of the samples at `places`, in order. */
+static lk_status collect(const lk_fetch *fetch, const lk_fetched_step *step, lk_range places,
+                         lk_arena *arena, lk_tensor *out) {
+  lk_type type = fetch->type;
+  size_t count = 0;
   for (size_t i = 0; i < fetch->piece_count; i++) {
-    size_t bytes = lk_type_bytes(&pieces[i].tensor.type);
-    if (fetch->has_samples) {
-      memcpy(place, pieces[i].tensor.data, bytes);
-      place += bytes;
-    } else {
-      add_to(&fetch->whole, &pieces[i].tensor, 1 / loss_scale);
-    }
+    const lk_type *own = &fetch->pieces[i].tensor.type;
+    size_t rows = lk_range_size(rows_within(fetch, step, &fetch->pieces[i], places));
+    if (rows && count == 0) type = *own;
+    for (int axis = 1; rows && axis < type.shape.rank; axis++)
+      type.shape.dims[axis] = LK_MAX(type.shape.dims[axis], own->shape.dims[axis]);
+    count += rows;
   }
+  type.shape.dims[0] = (int64_t)count;
+  *out = (lk_tensor){type, lk_arena_alloc(arena, lk_type_bytes(&type), 1)};
+  LK_ALLOCATED(out->data);
+  for (size_t i = 0, done = 0; i < fetch->piece_count; i++) {
+    lk_range rows = rows_within(fetch, step, &fetch->pieces[i], places);
+    if (lk_range_size(rows)) copy_rows(&fetch->pieces[i].tensor, rows, out, done);
+    done += lk_range_size(rows);
+  }
+  return LK_OK;
+}
+
+/* Gives every process all pieces: one for each part of the batch. */
+static lk_status pool_pieces(lk_fetch *fetch, const lk_fetched_step *step, lk_arena *arena) {
+  int parts = lk_parts_of(step->task, step->batch);
+  lk_fetched_piece *pooled = lk_arena_alloc(arena, (size_t)parts, sizeof *pooled);
+  for (int part = 0; part < parts; part++) {
+    lk_range places = lk_batch_part(step->batch, part, parts).places;
+    lk_array own = {.name = "fetched"};
+    lk_status status = pooled ? collect(fetch, step, places, arena, &own.tensor)
+                              : lk_fail(LK_NO_MEMORY, "out of memory");
+    LK_TRY(lk_world_agree(step->world, status));
+    LK_ALLOCATED(pooled);
+    lk_data all;
+    LK_TRY(lk_join_shares(step->world, &(lk_data){.array_count = 1, .arrays = &own}, arena, &all));
+    pooled[part] = (lk_fetched_piece){all.arrays->tensor, places};
+  }
+  fetch->pieces = pooled;
+  fetch->piece_count = (size_t)parts;
+  return LK_OK;
+}
+
+static lk_status add_pieces(lk_fetch *fetch, double loss_scale, lk_arena *arena) {
+  lk_type type = fetch->piece_count ? fetch->pieces->tensor.type : fetch->type;
+  /* It has room behind it for another process's. */
+  fetch->whole = (lk_tensor){type, lk_arena_alloc(arena, lk_type_bytes(&type), 2)};
+  LK_ALLOCATED(fetch->whole.data);
+  for (size_t i = 0; i < fetch->piece_count; i++)
+    add_to(&fetch->whole, &fetch->pieces[i].tensor, 1 / loss_scale);
   return LK_OK;
 }
 
@@ -159,14 +239,26 @@ static lk_status sum_over_processes(lk_world *world, const lk_tensor *sum) {
   return lk_world_broadcast(world, sum->data, bytes);
 }
 
-lk_status lk_fetches_join(lk_fetches *fetches, lk_world *world, double loss_scale) {
+static lk_status join_pieces(lk_fetch *fetch, const lk_fetched_step *step, lk_arena *arena) {
+  if (fetch->piece_count) qsort(fetch->pieces, fetch->piece_count, sizeof *fetch->pieces, by_place);
+  if (fetch->gradient_of >= 0) {
+    LK_TRY(lk_world_agree(step->world, add_pieces(fetch, step->loss_scale, arena)));
+    return sum_over_processes(step->world, &fetch->whole);
+  }
+  if (!fetch->has_samples) {
+    if (fetch->piece_count) fetch->whole = fetch->pieces->tensor;
+    return LK_OK;
+  }
+  if (step->own_places) LK_TRY(pool_pieces(fetch, step, arena));
+  lk_range places = step->own_places ? *step->own_places : step->batch.places;
+  return lk_world_agree(step->world, collect(fetch, step, places, arena, &fetch->whole));
+}
+
+lk_status lk_fetches_join(lk_fetches *fetches, const lk_fetched_step *step) {
   if (fetches->count == 0) return LK_OK;
   lk_status status = fetches->ran_out ? lk_fail(LK_NO_MEMORY, "out of memory") : LK_OK;
-  for (int i = 0; status == LK_OK && i < fetches->count; i++)
-    status = join_pieces(&fetches->items[i], loss_scale, &fetches->step_arena);
-  LK_TRY(lk_world_agree(world, status));
+  LK_TRY(lk_world_agree(step->world, status));
   for (int i = 0; i < fetches->count; i++)
-    if (fetches->items[i].gradient_of >= 0)
-      LK_TRY(sum_over_processes(world, &fetches->items[i].whole));
+    LK_TRY(join_pieces(&fetches->items[i], step, &fetches->step_arena));
   return LK_OK;
 }

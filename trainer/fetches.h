@@ -4,20 +4,24 @@
 
 #include "collectives/world.h"
 #include "executor/plan.h"
+#include "trainer/ragged.h"
 
 #include <pthread.h>
+
+struct lk_task;
 
 /* What one replica fetched in one part of a step. */
 typedef struct lk_fetched_piece {
   lk_tensor tensor;
-  size_t first_place;
+  lk_range places;
 } lk_fetched_piece;
 
 typedef struct lk_fetch {
   const char *name;
-  int gradient_of; /* A weight, or -1. */
-  bool has_samples;
-  lk_type type; /* With no samples, if it has any. */
+  int gradient_of;  /* A weight, or -1. */
+  bool has_samples; /* Or their ragged rows, one after another on axis 0. */
+  int set;          /* The ragged input whose rows it has, or -1. */
+  lk_type type;     /* With no samples, if it has any. */
   lk_fetched_piece *pieces;
   size_t piece_count;
   lk_tensor whole;
@@ -41,12 +45,22 @@ void lk_fetches_close(lk_fetches *fetches);
 lk_status lk_add_fetched_values(const lk_fetches *fetches, const lk_graph *source, lk_graph *model,
                                 lk_arena *arena);
 
-/* Learns the values' types from a step, before its passes. */
-lk_status lk_describe_fetches(lk_fetches *fetches, const lk_graph *step);
+/* Learns the types of a task's fetches from a step, before its passes. */
+lk_status lk_describe_fetches(const struct lk_task *task, const lk_graph *step);
+
+/* The step whose pieces are to be joined. */
+typedef struct lk_fetched_step {
+  lk_world *world;
+  const struct lk_task *task;
+  lk_batch batch;
+  /* The samples that this process fed, if its replicas may have been dealt others. Or NULL. */
+  const lk_range *own_places;
+  double loss_scale;
+} lk_fetched_step;
 
 /* Before a step; after each run of a plan, on any thread; and, collectively, after the step. */
 void lk_fetches_reset(lk_fetches *fetches);
 void lk_fetches_take(void *fetches, const lk_plan *plan, lk_range places);
-lk_status lk_fetches_join(lk_fetches *fetches, lk_world *world, double loss_scale);
+lk_status lk_fetches_join(lk_fetches *fetches, const lk_fetched_step *step);
 
 #endif

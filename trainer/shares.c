@@ -55,7 +55,7 @@ lk_status lk_copy_batch(const lk_data *batch, lk_arena *arena, lk_data *out) {
   return LK_OK;
 }
 
-static lk_status agree_on_memory(lk_world *world, bool has_it) {
+lk_status lk_agree_on_memory(lk_world *world, bool has_it) {
   LK_TRY(lk_world_agree(world, has_it ? LK_OK : lk_fail(LK_NO_MEMORY, "out of memory")));
   LK_ALLOCATED(has_it);
   return LK_OK;
@@ -65,7 +65,7 @@ static lk_status agree_on_memory(lk_world *world, bool has_it) {
 static lk_status gather_all(lk_world *world, const void *own, size_t bytes, lk_arena *arena,
                             void **out) {
   char *all = lk_arena_alloc(arena, (size_t)world->size, bytes);
-  LK_TRY(agree_on_memory(world, all != NULL));
+  LK_TRY(lk_agree_on_memory(world, all != NULL));
   memcpy(all + (size_t)world->rank * bytes, own, bytes);
   *out = all;
   LK_TRY(lk_gather_at_root(world, all, bytes));
@@ -147,7 +147,7 @@ static lk_status join_array(lk_world *world, const lk_data *share, lk_arena *are
   LK_TRY(gather_all(world, &own.type, sizeof own.type, arena, (void **)&pieces));
   LK_TRY(join_types(out->name, pieces, world->size, &out->tensor.type));
   char *place = out->tensor.data = lk_arena_alloc(arena, lk_type_bytes(&out->tensor.type), 1);
-  LK_TRY(agree_on_memory(world, place != NULL));
+  LK_TRY(lk_agree_on_memory(world, place != NULL));
   for (int rank = 0; rank < world->size; rank++) {
     size_t bytes = lk_type_bytes(&pieces[rank]);
     if (world->rank == rank && own.data) memcpy(place, own.data, bytes);
@@ -173,7 +173,7 @@ static lk_status agree_on_names(lk_world *world, const lk_data *share, lk_arena 
     source++;
   *out = (lk_data){.array_count = counts[source], .has_memory_arrays = true};
   out->arrays = lk_arena_alloc(arena, (size_t)out->array_count, sizeof(lk_array));
-  LK_TRY(agree_on_memory(world, out->arrays != NULL));
+  LK_TRY(lk_agree_on_memory(world, out->arrays != NULL));
   for (int i = 0; i < out->array_count; i++) {
     char name[NAME_BYTES] = {0};
     if (world->rank == source) snprintf(name, sizeof name, "%s", share->arrays[i].name);

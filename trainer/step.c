@@ -18,15 +18,19 @@ static lk_binding binding_of(const lk_task *task, const lk_feed *feed, const lk_
   return binding;
 }
 
-static lk_status specialize(const lk_task *task, lk_graph model, const lk_step_size *size,
-                            lk_arena *arena, lk_graph **out) {
-  int64_t rows = size->share.rows;
+lk_status lk_check_fixed_rows(const lk_task *task, int64_t rows) {
   LK_REQUIRE(!task->fixed_rows || rows == task->fixed_rows,
              "the model was exported for batches of exactly %" PRId64
              ", but a replica would get %" PRId64
              ": export it with a dynamic axis 0, or choose --batch and a sample count that give "
              "each replica that many",
              task->fixed_rows, rows);
+  return LK_OK;
+}
+
+static lk_status specialize(const lk_task *task, lk_graph model, const lk_step_size *size,
+                            lk_arena *arena, lk_graph **out) {
+  LK_TRY(lk_check_fixed_rows(task, size->share.rows));
   lk_binding *bindings = lk_arena_alloc(arena, (size_t)task->input_count, sizeof *bindings);
   LK_ALLOCATED(bindings);
   for (int i = 0; i < task->input_count; i++)

@@ -279,7 +279,7 @@ static lk_status check_contents(checker *self, int replicas, lk_arena *arena, lk
   LK_TRY(check_arrays(self));
   lk_step_size size = lk_probe_size(task, 0);
   LK_TRY(lk_build_step(task, &size, scratch, &graph));
-  return task->fetches ? lk_describe_fetches(task->fetches, graph) : LK_OK;
+  return task->fetches ? lk_describe_fetches(task, graph) : LK_OK;
 }
 
 /* A loss looks at the first output alone. */

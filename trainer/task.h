@@ -102,6 +102,9 @@ lk_status lk_probe_model(lk_task *task, int replicas, lk_arena *arena, lk_arena 
 
 /* ---- step.c ---- */
 
+/* Fails unless the model can take that many samples on one replica. */
+lk_status lk_check_fixed_rows(const lk_task *task, int64_t rows);
+
 /* The model alone. */
 lk_status lk_build_forward(const lk_task *task, const lk_step_size *size, lk_arena *arena,
                            lk_graph **out);

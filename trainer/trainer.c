@@ -72,7 +72,10 @@ static lk_status train_batch(lk_trainer *trainer, const lk_task *task, lk_batch_
   job->totals[LK_SAVED_VOTES] = lk_saver_is_done(&trainer->saver);
   lk_fetches_reset(&trainer->fetches);
   LK_TRY(lk_context(lk_engine_run(&trainer->engine, job), "step %" PRId64, progress->step + 1));
-  LK_TRY(lk_fetches_join(&trainer->fetches, trainer->engine.world, job->loss_scale));
+  const lk_feeder *feeder = &trainer->feeder;
+  lk_fetched_step done = {trainer->engine.world, task, lk_batch_at(&task->sampler, job->index),
+                          feeder->is_joined ? &feeder->own_places : NULL, job->loss_scale};
+  LK_TRY(lk_fetches_join(&trainer->fetches, &done));
 
   double loss = job->totals[LK_LOSS_SUM] / LK_MAX(job->totals[LK_TARGET_COUNT], 1);
   if (!isfinite(loss))
@@ -82,16 +85,15 @@ static lk_status train_batch(lk_trainer *trainer, const lk_task *task, lk_batch_
   LK_TRY(lk_loss_scaler_adapt(&trainer->scaler, overflowed));
 
   double now = lk_seconds();
-  *progress = (lk_progress){
-      .step = progress->step + 1,
-      .total_steps = progress->total_steps,
-      .saved_step = progress->saved_step,
-      .samples = (int64_t)lk_range_size(lk_batch_at(&task->sampler, job->index).places),
-      .loss = loss,
-      .learning_rate = job->rate,
-      .step_ms = 1e3 * (now - trainer->step_began),
-      .loss_scale = job->loss_scale,
-      .skipped = overflowed};
+  *progress = (lk_progress){.step = progress->step + 1,
+                            .total_steps = progress->total_steps,
+                            .saved_step = progress->saved_step,
+                            .samples = (int64_t)lk_range_size(done.batch.places),
+                            .loss = loss,
+                            .learning_rate = job->rate,
+                            .step_ms = 1e3 * (now - trainer->step_began),
+                            .loss_scale = job->loss_scale,
+                            .skipped = overflowed};
   trainer->step_began = now;
   trainer->owes_evaluation = lk_trainer_evaluates(trainer);
   return record(trainer, lk_run_log_step);

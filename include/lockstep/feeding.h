@@ -16,9 +16,11 @@ LK_API LK_MUST_USE lk_status lk_trainer_feed(lk_trainer *trainer, const lk_data 
 
 /* What the last step computed for one of the job's `fetches`. It lasts until the next step.
  *
- * A value with the samples on axis 0 has those of this process, in order. "NAME.grad" is the
- * gradient of the global batch's loss by the parameter NAME, before clipping. Any other value is
- * as the replica with this process's first sample had it. Not collective. */
+ * A value with the samples, or their ragged rows, on axis 0 has those of this process, in order:
+ * with LK_OWN_SHARES, those that it fed. If the parts of an accumulated batch were padded to
+ * different lengths, zeros fill up the shorter. "NAME.grad" is the gradient of the global batch's
+ * loss by the parameter NAME, before clipping. Any other value is as the first of this process's
+ * replicas with a sample had it. Not collective. */
 LK_API LK_MUST_USE lk_status lk_trainer_fetch(const lk_trainer *trainer, const char *name,
                                               lk_array_view *out);
 
