@@ -25,28 +25,6 @@ static value_list reference_at(const lk_graph *plain, const value_list *inputs, 
   return run_reference(plain, &moved);
 }
 
-/* Relative to the largest value, or to 1 where terms of that size cancel. NaN counts as infinite.
- */
-static double gap_between(const value_list *got, const value_list *want, int *worst) {
-  double largest_gap = 0;
-  expect(got->count == want->count, "there are %d results, not %d", got->count, want->count);
-  for (int i = 0; i < want->count; i++) {
-    const lk_tensor *a = &got->items[i].tensor;
-    const lk_tensor *b = &want->items[i].tensor;
-    expect(lk_shape_equal(&a->type.shape, &b->type.shape), "result %d has another shape", i);
-    double size = 1;
-    double gap = 0;
-    for (size_t k = 0; k < lk_size(b); k++) {
-      double error = fabs(lk_get(a, k) - lk_get(b, k));
-      size = fmax(size, fabs(lk_get(b, k)));
-      gap = isnan(error) ? INFINITY : fmax(gap, error);
-    }
-    if (gap / size > largest_gap) *worst = i;
-    largest_gap = fmax(largest_gap, gap / size);
-  }
-  return largest_gap;
-}
-
 /* Whether the reference itself leaves the allowance when its inputs move by a few roundings, as it
  * does where two candidates for a maximum nearly tie, or norms follow one another. */
 static bool is_unstable(const trial *self, const lk_graph *plain, const value_list *inputs,
@@ -98,23 +76,20 @@ static lk_dtype precision_for(uint64_t seed) {
 }
 
 static void optimized_graphs_keep_their_values_and_gradients(void **state) {
-  uint64_t first = 0;
-  uint64_t last = (tests_on_gpu() ? USUAL_SEEDS_ON_GPU : USUAL_SEEDS) - 1;
-  char *seeds = getenv("LOCKSTEP_TEST_SEEDS");
-  if (seeds) first = strtoull(seeds, &seeds, 10);
-  if (seeds) last = *seeds == '-' ? strtoull(seeds + 1, NULL, 10) : first;
+  lk_range seeds = seeds_to_try(tests_on_gpu() ? USUAL_SEEDS_ON_GPU : USUAL_SEEDS);
+  uint64_t count = lk_range_size(seeds);
   uint64_t counts[VERDICTS] = {0};
-  for (uint64_t seed = first; seed <= last; seed++) {
+  for (uint64_t seed = seeds.begin; seed < seeds.end; seed++) {
     trial self = {seed, precision_for(seed)};
     self.graph = random_graph_for(seed, is_for_low_precision(seed));
-    if (seeds && first == last) print_message("%s\n", self.graph.recipe.text);
+    if (count == 1) print_message("%s\n", self.graph.recipe.text);
     counts[check_graph(&self)]++;
     clean_up(state);
   }
   print_message("%" PRIu64 " of %" PRIu64 " graphs were too unstable to judge\n", counts[UNSTABLE],
-                last - first + 1);
+                count);
   expect(counts[DIFFERS] == 0, "%" PRIu64 " graph(s) differ", counts[DIFFERS]);
-  expect(counts[UNSTABLE] <= 1 + (last - first) / 100, "that is too many");
+  expect(counts[UNSTABLE] <= 1 + (count - 1) / 100, "that is too many");
 }
 
 int main(void) {

@@ -218,6 +218,26 @@ void expect_same_values(const value_list *got, const value_list *want, double to
                        tolerance);
 }
 
+double gap_between(const value_list *got, const value_list *want, int *worst) {
+  double largest_gap = 0;
+  expect(got->count == want->count, "there are %d results, not %d", got->count, want->count);
+  for (int i = 0; i < want->count; i++) {
+    const lk_tensor *a = &got->items[i].tensor;
+    const lk_tensor *b = &want->items[i].tensor;
+    expect(lk_shape_equal(&a->type.shape, &b->type.shape), "result %d has another shape", i);
+    double size = 1;
+    double gap = 0;
+    for (size_t k = 0; k < lk_size(b); k++) {
+      double error = fabs(lk_get(a, k) - lk_get(b, k));
+      size = fmax(size, fabs(lk_get(b, k)));
+      gap = isnan(error) ? INFINITY : fmax(gap, error);
+    }
+    if (gap / size > largest_gap) *worst = i;
+    largest_gap = fmax(largest_gap, gap / size);
+  }
+  return largest_gap;
+}
+
 double tolerance_of(lk_dtype precision) {
   if (precision == LK_F16) return 2.5e-3; /* It has three bits more than bf16. */
   return precision == LK_BF16 ? 2e-2 : 1e-5;

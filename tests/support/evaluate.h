@@ -68,6 +68,10 @@ void expect_same_tensor(const char *name, const lk_tensor *got, const lk_tensor 
                         double tolerance);
 void expect_same_values(const value_list *got, const value_list *want, double tolerance);
 
+/* The largest error, relative to its tensor's largest value, or to 1 where terms of that size
+ * cancel. NaN counts as infinite. `*worst` gets that tensor's place. */
+double gap_between(const value_list *got, const value_list *want, int *worst);
+
 /* The one table of tolerances, for values against the float64 reference. */
 double tolerance_of(lk_dtype precision);
 

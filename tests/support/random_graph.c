@@ -446,3 +446,10 @@ random_graph random_graph_for(uint64_t seed, bool is_smooth) {
   lk_output(out.model, "y", loose_ends(&self));
   return out;
 }
+
+lk_range seeds_to_try(size_t usual) {
+  char *text = getenv("LOCKSTEP_TEST_SEEDS");
+  if (!text) return (lk_range){0, usual};
+  size_t first = strtoull(text, &text, 10);
+  return (lk_range){first, (*text == '-' ? strtoull(text + 1, NULL, 10) : first) + 1};
+}

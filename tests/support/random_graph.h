@@ -13,4 +13,7 @@ typedef struct random_graph {
 /* The same for the same seed. A smooth one has no op whose gradient jumps, as a maximum's does. */
 random_graph random_graph_for(uint64_t seed, bool is_smooth);
 
+/* The first `usual`, unless LOCKSTEP_TEST_SEEDS gives one, or FIRST-LAST. */
+lk_range seeds_to_try(size_t usual);
+
 #endif

@@ -1,0 +1,264 @@
+/* The fast kernels at random sizes, views, precisions and thread counts, with their gradients,
+ * against the reference kernels. LOCKSTEP_TEST_SEEDS=FIRST-LAST tries other seeds. */
+#include "runtime/random.h"
+#include "tests/support/random_graph.h"
+
+#include <inttypes.h>
+
+enum { USUAL_SEEDS = 40, USUAL_SEEDS_ON_GPU = 2 };
+
+typedef struct draft {
+  uint64_t seed, draws;
+  lk_graph *g;
+  value_list inputs;
+} draft;
+
+static int64_t between(draft *self, int64_t least, int64_t most) {
+  return least + (int64_t)(lk_random(self->seed, self->draws++) % (uint64_t)(most - least + 1));
+}
+
+static bool one_in(draft *self, int64_t count) {
+  return between(self, 1, count) == 1;
+}
+
+/* Small sizes are as likely as large ones. */
+static int64_t size_up_to(draft *self, int64_t most) {
+  int64_t bound = most >> between(self, 0, 5);
+  return between(self, 1, LK_MAX(bound, 1));
+}
+
+/* Three sizes up to `most` whose product is within `budget`, any of which may be the large one. */
+static void draw_sizes(draft *self, int64_t most, int64_t budget, int64_t *out) {
+  int64_t first = between(self, 0, 2);
+  for (int64_t i = first; i < first + 3; i++) {
+    out[i % 3] = size_up_to(self, LK_MIN(most, budget));
+    budget /= out[i % 3];
+  }
+}
+
+static lk_value input_of(draft *self, lk_dtype dtype, lk_shape shape, double least, double most) {
+  lk_type drawn = {dtype == LK_F32 ? LK_BF16 : dtype, shape};
+  lk_tensor values = random_tensor(drawn, least, most, self->seed + self->draws++);
+  add_value(&self->inputs, NULL, as_dtype(&values, dtype));
+  return lk_input(self->g, self->inputs.items[self->inputs.count - 1].name, dtype, shape);
+}
+
+static lk_value dense_floats(draft *self, lk_shape shape) {
+  return input_of(self, LK_F32, shape, 0.25, 1.25);
+}
+
+/* An input, or one that is transposed, sliced or broadcast to that shape. */
+static lk_value floats(draft *self, lk_shape shape) {
+  int axis = (int)between(self, 0, shape.rank - 1);
+  int other = (int)between(self, 0, shape.rank - 1);
+  lk_shape stored = shape;
+  switch (between(self, 0, 4)) {
+  case 0: {
+    int axes[LK_MAX_RANK];
+    for (int i = 0; i < shape.rank; i++) {
+      axes[i] = i == axis ? other : i == other ? axis : i;
+      stored.dims[i] = shape.dims[axes[i]];
+    }
+    return lk_transpose(self->g, dense_floats(self, stored), shape.rank, axes);
+  }
+  case 1: {
+    int64_t step = between(self, 1, 2);
+    int64_t start = between(self, 0, 3);
+    stored.dims[axis] = start + step * shape.dims[axis];
+    lk_value x = dense_floats(self, stored);
+    if (one_in(self, 4))
+      return lk_slice(self->g, x, axis, -1, -1 - step * shape.dims[axis] + step - 1, -step);
+    return lk_slice(self->g, x, axis, start, stored.dims[axis], step);
+  }
+  case 2:
+    stored.dims[axis] = 1;
+    return lk_expand(self->g, dense_floats(self, stored), shape);
+  default:
+    return dense_floats(self, shape);
+  }
+}
+
+static lk_value perhaps_plus(draft *self, lk_value x, lk_shape shape) {
+  return one_in(self, 2) ? lk_add(self->g, x, floats(self, shape)) : x;
+}
+
+static lk_value perhaps_with_addend(draft *self, lk_value x) {
+  expect_ok(lk_graph_status(self->g));
+  return perhaps_plus(self, x, lk_info(self->g, x)->type.shape);
+}
+
+static lk_value product(draft *self) {
+  int64_t batch = one_in(self, 3) ? between(self, 2, 5) : 1;
+  int64_t n[3];
+  draw_sizes(self, 2400, 400000 / batch, n);
+  lk_value a = floats(self, LK_SHAPE(one_in(self, 4) ? 1 : batch, n[0], n[1]));
+  lk_value b = floats(self, one_in(self, 2) ? LK_SHAPE(n[1], n[2]) : LK_SHAPE(batch, n[1], n[2]));
+  lk_value biased = perhaps_plus(self, lk_matmul(self->g, a, b), LK_SHAPE(n[2]));
+  return perhaps_with_addend(self, biased);
+}
+
+static lk_value grouped_convolution(draft *self) {
+  int64_t group = (int64_t)1 << between(self, 0, 3);
+  lk_attrs attrs = {.groups = (int)between(self, 2, 40 / group)};
+  int64_t channels = group * attrs.groups;
+  lk_shape image = LK_SHAPE(between(self, 1, 3), channels, 0, 0);
+  lk_shape filter = LK_SHAPE(channels, group, 0, 0);
+  for (int i = 0; i < 2; i++) {
+    lk_window *window = &attrs.window;
+    filter.dims[2 + i] = between(self, 1, 5);
+    window->stride[i] = one_in(self, 2) ? 1 : (int)between(self, 2, 4);
+    window->dilation[i] = one_in(self, 2) ? 1 : (int)between(self, 2, 3);
+    window->pad_before[i] = (int)between(self, 0, 4);
+    window->pad_after[i] = (int)between(self, 0, 4);
+    int64_t least = (filter.dims[2 + i] - 1) * window->dilation[i] - window->pad_before[i] -
+                    window->pad_after[i];
+    image.dims[2 + i] = LK_MAX(least, 0) + size_up_to(self, 36 / group + 8);
+  }
+  lk_value inputs[3] = {floats(self, image)};
+  inputs[1] = floats(self, filter);
+  if (one_in(self, 2)) inputs[2] = floats(self, LK_SHAPE(channels));
+  return perhaps_with_addend(self, lk_emit(self->g, &lk_op_conv, &attrs, 3, inputs));
+}
+
+static lk_value attention(draft *self) {
+  int64_t n[3];
+  draw_sizes(self, 300, 40000, n);
+  int64_t samples = between(self, 1, 2);
+  int64_t heads = between(self, 1, 3);
+  n[1] += 3; /* The gradient of a softmax over very few keys is mostly rounding. */
+  lk_value q = floats(self, LK_SHAPE(samples, heads, n[0], n[2]));
+  lk_value k = input_of(self, LK_F32, LK_SHAPE(samples, heads, n[1], n[2]), -1, 1);
+  lk_value v = floats(self, LK_SHAPE(samples, heads, n[1], size_up_to(self, n[2] + 8)));
+  lk_attrs attrs = {.scale = 0.125, .causal = one_in(self, 2)};
+  lk_value outputs[2];
+  lk_emit_all(self->g, &lk_op_attention, &attrs, 3, (lk_value[]){q, k, v}, outputs);
+  return outputs[0];
+}
+
+static lk_shape any_shape(draft *self) {
+  lk_shape shape = {3};
+  draw_sizes(self, 3000, 100000, shape.dims);
+  return shape;
+}
+
+static lk_value pointwise(draft *self) {
+  lk_graph *g = self->g;
+  lk_shape shape = any_shape(self);
+  lk_value x = floats(self, shape);
+  if (one_in(self, 2)) x = lk_tanh(g, x);
+  if (one_in(self, 2)) x = lk_mul(g, x, lk_sigmoid(g, x));
+  lk_value other = floats(self, shape);
+  if (one_in(self, 2)) return lk_mul(g, x, other);
+  lk_value is_small = lk_less(g, floats(self, shape), lk_scalar(g, LK_F32, 0.75));
+  return lk_where(g, is_small, x, lk_erf(g, other));
+}
+
+static lk_value sum(draft *self) {
+  lk_value x = floats(self, any_shape(self));
+  lk_attrs attrs = {.scale = 0.5};
+  for (int64_t axis = 0, chosen = between(self, 1, 7); axis < 3; axis++)
+    if (chosen >> axis & 1) attrs.axes[attrs.axis_count++] = (int)axis;
+  return lk_emit(self->g, one_in(self, 3) ? &lk_op_max : &lk_op_sum, &attrs, LK_INPUTS(x));
+}
+
+static lk_value batch_norm(draft *self) {
+  lk_shape shape = any_shape(self);
+  shape.dims[0] += 7;
+  lk_value inputs[5] = {input_of(self, LK_F32, shape, -1, 2)};
+  for (int i = 1; i < 5; i++)
+    inputs[i] = dense_floats(self, LK_SHAPE(shape.dims[1]));
+  lk_value outputs[MOST_VALUES];
+  lk_emit_all(self->g, &lk_op_batch_norm, &(lk_attrs){.epsilon = 0x1p-4}, 5, inputs, outputs);
+  return perhaps_with_addend(self, outputs[0]);
+}
+
+static lk_value lookup(draft *self) {
+  lk_shape shape = any_shape(self);
+  int axis = (int)between(self, 0, 2);
+  double rows = (double)shape.dims[axis];
+  lk_value table = floats(self, shape);
+  lk_shape count = LK_SHAPE(size_up_to(self, 2 * shape.dims[axis]));
+  lk_value indices = input_of(self, one_in(self, 2) ? LK_I32 : LK_I64, count, -rows, rows - 1);
+  return lk_emit(self->g, &lk_op_gather, &(lk_attrs){.axis = axis}, LK_INPUTS(table, indices));
+}
+
+static lk_value top_k(draft *self) {
+  lk_shape shape = any_shape(self);
+  lk_value x = floats(self, shape);
+  lk_value outputs[2];
+  lk_attrs attrs = {.index = (int)size_up_to(self, shape.dims[2])};
+  lk_emit_all(self->g, &lk_op_top_k, &attrs, 1, &x, outputs);
+  return outputs[0];
+}
+
+/* Slices that mostly cover an axis, each of which meets the same weight. */
+static lk_value recurrence(draft *self) {
+  lk_graph *g = self->g;
+  int64_t steps = between(self, 2, 7);
+  int64_t width = size_up_to(self, 40);
+  int64_t rows = size_up_to(self, 20);
+  lk_value x = floats(self, LK_SHAPE(steps * rows + one_in(self, 4), width));
+  lk_value weight = floats(self, LK_SHAPE(width, width));
+  bool transposes = one_in(self, 2);
+  lk_value total = LK_NO_VALUE;
+  for (int64_t step = 0, first = between(self, 0, steps); step < steps; step++) {
+    int64_t start = (first + step + one_in(self, 12)) % steps * rows;
+    lk_value part = lk_slice(g, x, 0, start, start + rows, 1);
+    part = transposes ? lk_linear(g, part, weight, LK_NO_VALUE) : lk_matmul(g, part, weight);
+    part = lk_mul(g, part, lk_scalar(g, LK_F32, 1 + (double)step));
+    total = total ? lk_add(g, total, part) : part;
+  }
+  return total;
+}
+
+typedef struct family {
+  lk_value (*build)(draft *self);
+} family;
+
+static void check_seed(const family *kind, uint64_t seed) {
+  draft self = {lk_random(seed, 0), .g = new_graph()};
+  lk_output(self.g, "y", kind->build(&self));
+  expect_ok(lk_graph_status(self.g));
+  value_list inputs = self.inputs;
+  lk_graph *plain = specialized(self.g, &inputs);
+  add_gradients(plain, &inputs);
+  value_list want = run_reference(plain, &inputs);
+
+  for (int is_low = 0; is_low <= runs_in(LK_BF16); is_low++) {
+    inputs = self.inputs;
+    lk_graph *step = specialized(self.g, &inputs);
+    expect_ok(lk_raise(&step));
+    add_gradients(step, &inputs);
+    backend_choice choice = {is_low ? LK_BF16 : LK_F32, (int)between(&self, 1, 4), true};
+    value_list got = run_compiled(step, &inputs, &choice);
+    int worst = 0;
+    double gap = gap_between(&got, &want, &worst);
+    expect(gap <= 4 * tolerance_of(choice.precision),
+           "seed %" PRIu64 " in %s on %d threads: '%s' is off by %g. It ran: %s", seed,
+           lk_dtype_name(choice.precision), choice.threads, want.items[worst].name, gap,
+           choice.ops.text);
+  }
+}
+
+static void check_family(void **state) {
+  const family *kind = *state;
+  lk_range seeds = seeds_to_try(tests_on_gpu() ? USUAL_SEEDS_ON_GPU : USUAL_SEEDS);
+  for (uint64_t seed = seeds.begin; seed < seeds.end; seed++) {
+    check_seed(kind, seed);
+    clean_up(state);
+  }
+}
+
+int main(void) {
+#define FAMILY(build)                                                                              \
+  {                                                                                                \
+    #build, check_family, NULL, clean_up, &(family) {                                              \
+      build                                                                                        \
+    }                                                                                              \
+  }
+  const struct CMUnitTest tests[] = {
+      FAMILY(product),   FAMILY(grouped_convolution), FAMILY(attention), FAMILY(pointwise),
+      FAMILY(sum),       FAMILY(batch_norm),          FAMILY(lookup),    FAMILY(top_k),
+      FAMILY(recurrence)};
+  return cmocka_run_group_tests(tests, NULL, NULL);
+}
