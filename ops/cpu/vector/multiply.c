@@ -76,22 +76,20 @@ LK_INLINE lk_real add_product(lk_real sum, const char *word, lk_real b, bool is_
 
 typedef lk_real tile_sums[LK_STRIP_ROWS][LK_PANEL_VECTORS];
 
-LK_INLINE void add_word(tile_sums sums, const char *const *rows, size_t word, const lk_real *panel,
-                        size_t height, size_t width, bool is_bf16) {
-#pragma GCC unroll 6
-  for (size_t y = 0; y < height; y++)
-#pragma GCC unroll 4
-    for (size_t x = 0; x < width; x++)
-      sums[y][x] =
-          add_product(sums[y][x], rows[y] + 4 * word, panel[word * LK_PANEL_VECTORS + x], is_bf16);
-}
-
+/* For each row y of `height`, and each vector x of `width`. */
 #define EACH_SUM(...)                                                                              \
-  _Pragma("GCC unroll 6") for (size_t y = 0; y < height; y++) {                                    \
-    _Pragma("GCC unroll 4") for (size_t x = 0; x < width; x++) {                                   \
+  LK_UNROLLED                                                                                      \
+  for (size_t y = 0; y < height; y++) {                                                            \
+    LK_UNROLLED                                                                                    \
+    for (size_t x = 0; x < width; x++) {                                                           \
       __VA_ARGS__;                                                                                 \
     }                                                                                              \
   }
+
+LK_INLINE void add_word(tile_sums sums, const char *const *rows, size_t word, const lk_real *panel,
+                        size_t height, size_t width, bool is_bf16){
+    EACH_SUM(sums[y][x] = add_product(sums[y][x], rows[y] + 4 * word,
+                                      panel[word * LK_PANEL_VECTORS + x], is_bf16))}
 
 /* Spare rows repeat the tile's last, so they store what it does. */
 LK_INLINE lk_floats row_in(const tile *job, grid own, size_t y, bool is_bf16) {

@@ -167,18 +167,18 @@ typedef struct stencil {
 LK_INLINE void sum_cells(const stencil *job, const cell *cells, size_t count, size_t lanes) {
   const lk_real *corners[CELLS_AT_ONCE];
   lk_real sums[CELLS_AT_ONCE];
-#pragma GCC unroll 8
+  LK_UNROLLED
   for (size_t i = 0; i < CELLS_AT_ONCE; i++) {
     corners[i] = job->plane + cells[i < count ? i : 0].corner;
     sums[i] = job->bias;
   }
   for (size_t t = 0; t < job->tap_count; t++) {
     size_t offset = job->taps[t].offset;
-#pragma GCC unroll 8
+    LK_UNROLLED
     for (size_t i = 0; i < CELLS_AT_ONCE; i++)
       sums[i] += job->filter[t] * corners[i][offset];
   }
-#pragma GCC unroll 8
+  LK_UNROLLED
   for (size_t i = 0; i < CELLS_AT_ONCE; i++) {
     if (i == count) break;
     if (job->addend.data) sums[i] += lk_load(job->addend, cells[i].target, lanes);
@@ -239,7 +239,7 @@ static void sum_taps(const lk_cpu_call *call, const piece *own, size_t first, co
   const narrow_conv *kernel = conv_of(call);
   const lk_real *starts[TAPS_AT_ONCE];
   lk_real sums[TAPS_AT_ONCE] = {0};
-#pragma GCC unroll 9
+  LK_UNROLLED
   for (size_t i = 0; i < TAPS_AT_ONCE; i++)
     starts[i] = plane_of(call) + kernel->taps[LK_MIN(first + i, kernel->tap_count - 1)].offset;
   size_t step = (size_t)kernel->columns.step * kernel->group;
@@ -247,13 +247,13 @@ static void sum_taps(const lk_cpu_call *call, const piece *own, size_t first, co
   for (size_t row = 0; row < lk_range_size(own->cells); row++) {
     size_t begin = row * (size_t)kernel->rows.step * kernel->pitch;
     for (size_t corner = begin; corner < begin + width; corner += step, dy++) {
-#pragma GCC unroll 9
+      LK_UNROLLED
       for (size_t i = 0; i < TAPS_AT_ONCE; i++)
         sums[i] += *dy * starts[i][corner];
     }
   }
   lk_real *totals = filter_of(call, call->part, own->channel);
-#pragma GCC unroll 9
+  LK_UNROLLED
   for (size_t i = 0; i < TAPS_AT_ONCE; i++)
     if (first + i < kernel->tap_count) totals[first + i] += sums[i];
 }

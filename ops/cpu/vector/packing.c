@@ -31,7 +31,7 @@ typedef struct square {
 LK_INLINE void copy_square(square own, bool is_along, bool transposes) {
   const size_t per_word = own.corner.is_bf16 ? 2 : 1;
   lk_real vectors[LK_LANES];
-#pragma GCC unroll 16
+  LK_UNROLLED
   for (size_t i = 0; i < LK_LANES; i++) {
     vectors[i] = lk_splat(0);
     if (is_along && i < own.lines)
@@ -41,7 +41,7 @@ LK_INLINE void copy_square(square own, bool is_along, bool transposes) {
                                own.stride, own.lines, i * per_word + 1 < own.depth);
   }
   if (transposes) lk_transpose_square(vectors);
-#pragma GCC unroll 16
+  LK_UNROLLED
   for (size_t i = 0; i < LK_LANES; i++)
     own.to[i * own.pitch] = vectors[i];
 }

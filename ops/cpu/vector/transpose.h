@@ -23,13 +23,13 @@ LK_INLINE void lk_zip(lk_real a, lk_real b, lk_real *out) {
 }
 
 LK_INLINE void lk_transpose_square(lk_real *square) {
-#pragma GCC unroll 4
+  LK_UNROLLED
   for (int round = 1; round < LK_LANES; round *= 2) {
     lk_real zipped[LK_LANES];
-#pragma GCC unroll 8
+    LK_UNROLLED
     for (size_t i = 0; i < LK_LANES / 2; i++)
       lk_zip(square[i], square[i + LK_LANES / 2], &zipped[2 * i]);
-#pragma GCC unroll 16
+    LK_UNROLLED
     for (int i = 0; i < LK_LANES; i++)
       square[i] = zipped[i];
   }

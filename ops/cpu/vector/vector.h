@@ -18,6 +18,14 @@
 #define LK_OF_BUILD(name) LK_JOIN(name, LK_BUILD)
 #define LK_INLINE static inline __attribute__((always_inline))
 
+/* For a short loop whose array must stay in registers. With a sanitizer's checks in every copy, it
+ * would take minutes to compile. */
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#define LK_UNROLLED
+#else
+#define LK_UNROLLED _Pragma("GCC unroll 16")
+#endif
+
 #if defined(__AVX512F__)
 enum { LK_LANES = 16 };
 #define LK_SLEEF(name) Sleef_##name##f16_u10
@@ -264,7 +272,7 @@ LK_INLINE lk_real lk_saturating_ratio(lk_real x, float limit, int terms, const f
   lk_real square = x * x;
   lk_real above = lk_splat(p[terms - 1]);
   lk_real below = lk_splat(q[terms - 1]);
-#pragma GCC unroll 8
+  LK_UNROLLED
   for (int i = terms - 2; i >= 0; i--) {
     above = above * square + p[i];
     below = below * square + q[i];
