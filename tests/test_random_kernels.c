@@ -89,7 +89,7 @@ static lk_value perhaps_with_addend(draft *self, lk_value x) {
 
 static lk_value product(draft *self) {
   int64_t batch = one_in(self, 3) ? between(self, 2, 5) : 1;
-  int64_t n[3];
+  int64_t n[3] = {0};
   draw_sizes(self, 2400, 400000 / batch, n);
   lk_value a = floats(self, LK_SHAPE(one_in(self, 4) ? 1 : batch, n[0], n[1]));
   lk_value b = floats(self, one_in(self, 2) ? LK_SHAPE(n[1], n[2]) : LK_SHAPE(batch, n[1], n[2]));
@@ -121,7 +121,7 @@ static lk_value grouped_convolution(draft *self) {
 }
 
 static lk_value attention(draft *self) {
-  int64_t n[3];
+  int64_t n[3] = {0};
   draw_sizes(self, 300, 40000, n);
   int64_t samples = between(self, 1, 2);
   int64_t heads = between(self, 1, 3);
