@@ -232,11 +232,23 @@ static void the_same_holds_on_three_ranks(void **state) {
 }
 
 static void shapes_may_change_with_every_batch(void **state) {
-  lk_trainer *trainer = fed(weighted_sum(), ones(2, 3), "--loss mse --lr 0");
+  lk_job job = {weighted_sum(),
+                data_of(ones(2, 3)),
+                data_of(ones(3, 2)),
+                .folder = test_path("run"),
+                .feeding = LK_WHOLE_BATCHES,
+                .fetches = (const char *[]){"products", NULL}};
+  lk_trainer *trainer =
+      created(world, job,
+              test_text("--loss mse --lr 0 --steps %d --eval-every 7 --keep 1 --trace %s",
+                        3 * LK_MAX_PLANS, test_path("trace.json")));
   for (int64_t step = 0; step < (int64_t)3 * LK_MAX_PLANS; step++) {
     int64_t length = 1 + step % (LK_MAX_PLANS + 5);
     expect_ok(lk_trainer_feed(trainer, data_of(ones(1 + step % 7, length))));
     expect_near(trainer->progress.loss, 4.0 * (double)(length * length), 1e-3);
+    lk_tensor got = fetched(trainer, "products");
+    lk_tensor want = random_tensor(ones(1 + step % 7, length).x.type, 2, 2, 0);
+    expect_same_tensor("products", &got, &want, 0);
   }
 }
 

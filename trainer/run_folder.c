@@ -115,8 +115,8 @@ lk_status lk_run_check_vacant(const char *folder) {
   LK_REQUIRE(!lk_exists(folder) || lk_is_folder(folder), "%s is not a folder", folder);
   for (size_t i = 0; i < LK_COUNT(names); i++)
     LK_REQUIRE(!lk_exists(file_in(folder, names[i]).text),
-               "%s is no run, but has a %s that one would overwrite: choose another --out", folder,
-               names[i]);
+               "%s is no run, but holds %s, which one would overwrite: choose another --out",
+               folder, names[i]);
   return LK_OK;
 }
 
