@@ -65,16 +65,16 @@ void lk_reducer_destroy(lk_reducer *reducer) {
 
 /* A place in the tensors, seen as one long vector. */
 typedef struct cursor {
-  const lk_floats *tensor;
+  const lk_float_array *tensor;
   size_t done;
 } cursor;
 
 /* The next values of one tensor, up to `most`. Some must be left. */
-static lk_floats take(cursor *self, size_t most) {
+static lk_float_array take(cursor *self, size_t most) {
   while (self->done == self->tensor->count)
     *self = (cursor){self->tensor + 1, 0};
-  lk_floats run = {self->tensor->values + self->done,
-                   LK_MIN(most, self->tensor->count - self->done)};
+  lk_float_array run = {self->tensor->values + self->done,
+                        LK_MIN(most, self->tensor->count - self->done)};
   self->done += run.count;
   return run;
 }
@@ -85,16 +85,16 @@ static void pack(cursor *from, float weight, float *bucket, size_t count) {
     return;
   }
   for (size_t done = 0; done < count;) {
-    lk_floats run = take(from, count - done);
+    lk_float_array run = take(from, count - done);
     for (size_t i = 0; i < run.count; i++)
       bucket[done + i] = weight * run.values[i];
     done += run.count;
   }
 }
 
-static void unpack(cursor *to, lk_floats bucket) {
+static void unpack(cursor *to, lk_float_array bucket) {
   for (size_t done = 0; done < bucket.count;) {
-    lk_floats run = take(to, bucket.count - done);
+    lk_float_array run = take(to, bucket.count - done);
     memcpy(run.values, bucket.values + done, run.count * sizeof *run.values);
     done += run.count;
   }
@@ -102,16 +102,16 @@ static void unpack(cursor *to, lk_floats bucket) {
 
 /* A bucket crosses between hosts while the one before it is unpacked and the one after it is
  * packed. */
-static lk_status sum_buckets(const lk_reducer *self, const lk_floats *tensors, size_t total,
+static lk_status sum_buckets(const lk_reducer *self, const lk_float_array *tensors, size_t total,
                              float weight) {
   lk_comm *comm = self->comm;
   size_t stride = self->bucket_floats;
   cursor packed = {tensors};
   cursor unpacked = {tensors};
-  lk_floats before = {0};
+  lk_float_array before = {0};
   for (size_t number = 0; number * stride < total; number++) {
-    lk_floats sums = {self->buckets + number % TURNS * (size_t)comm->members * stride,
-                      LK_MIN(stride, total - number * stride)};
+    lk_float_array sums = {self->buckets + number % TURNS * (size_t)comm->members * stride,
+                           LK_MIN(stride, total - number * stride)};
     pack(&packed, weight, sums.values + (size_t)comm->member * stride, sums.count);
     LK_TRY(comm->barrier(comm));
     LK_TRY(comm->reduce_scatter(comm, sums.values, stride, sums.count));
@@ -141,7 +141,7 @@ static void sum_own_shard(const lk_reducer *self, cursor *own, float weight, lk_
   size_t members = (size_t)self->comm->members;
   size_t last = member + 1 == members ? members - 2 : members - 1; /* Of the others. */
   for (size_t at = shard.begin; at < shard.end;) {
-    lk_floats run = take(own, LK_MIN(shard.end - at, BLOCK_FLOATS));
+    lk_float_array run = take(own, LK_MIN(shard.end - at, BLOCK_FLOATS));
     float *terms = self->buckets + at;
     if (weight != 1) pack(&(cursor){&run}, weight, run.values, run.count);
     for (size_t other = 0; other < last; other++)
@@ -172,8 +172,8 @@ static lk_status sum_piece(const lk_reducer *self, cursor *place, float weight, 
   LK_TRY(comm->barrier(comm));
   sum_own_shard(self, &own, weight, shard);
   LK_TRY(comm->barrier(comm));
-  unpack(&before, (lk_floats){bucket, shard.begin});
-  unpack(place, (lk_floats){bucket + shard.end, count - shard.end});
+  unpack(&before, (lk_float_array){bucket, shard.begin});
+  unpack(place, (lk_float_array){bucket + shard.end, count - shard.end});
   return LK_OK;
 }
 
@@ -195,7 +195,7 @@ static lk_status sum_piece_quickly(const lk_reducer *self, cursor *place, float 
 
 static void add_letters(const letter *letters, int members, cursor *to, size_t count) {
   for (size_t done = 0; done < count;) {
-    lk_floats run = take(to, count - done);
+    lk_float_array run = take(to, count - done);
     const float *first = letters[0].values + done;
     const float *second = letters[1].values + done;
     for (size_t i = 0; i < run.count; i++)
@@ -207,7 +207,7 @@ static void add_letters(const letter *letters, int members, cursor *to, size_t c
 }
 
 typedef struct request {
-  const lk_floats *tensors;
+  const lk_float_array *tensors;
   size_t total;
   uint64_t hash;
   float weight;
@@ -242,7 +242,7 @@ static lk_status sum_on_one_host(lk_reducer *self, const request *sum) {
   return LK_OK;
 }
 
-static lk_status measure(int count, const lk_floats *tensors, size_t *total, uint64_t *hash) {
+static lk_status measure(int count, const lk_float_array *tensors, size_t *total, uint64_t *hash) {
   LK_REQUIRE(count == 0 || (count > 0 && tensors), "the list of tensors is missing");
   for (int i = 0; i < count; i++) {
     LK_REQUIRE(tensors[i].values || tensors[i].count == 0, "tensor %d has no values", i);
@@ -252,7 +252,8 @@ static lk_status measure(int count, const lk_floats *tensors, size_t *total, uin
   return LK_OK;
 }
 
-lk_status lk_reducer_sum(lk_reducer *reducer, int count, const lk_floats *tensors, double weight) {
+lk_status lk_reducer_sum(lk_reducer *reducer, int count, const lk_float_array *tensors,
+                         double weight) {
   lk_world *world = reducer->world;
   request sum = {.tensors = tensors, .weight = (float)weight};
   sum.status = isfinite(weight) ? measure(count, tensors, &sum.total, &sum.hash)

@@ -46,7 +46,7 @@ static bool take_step(const lk_world *world, lk_reducer *reducer, model *m, floa
     for (int k = 0; k < 2; k++)
       dw[k] += m->scale * inverse * (dy[i] - shared) * x[i][k];
   }
-  if (lk_reducer_sum(reducer, 2, (lk_floats[]){{dw, 2}, {loss, 1}}, 1)) return true;
+  if (lk_reducer_sum(reducer, 2, (lk_float_array[]){{dw, 2}, {loss, 1}}, 1)) return true;
 
   const float rate = 0.05F;
   for (int k = 0; k < 2; k++)

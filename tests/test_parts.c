@@ -28,7 +28,8 @@ static lk_status check_sums(lk_world *world, lk_reducer *reducer, int round) {
   for (size_t i = 0; i < FLOATS; i++)
     values[i] = rank == 0 ? NAN : value_at(i, rank, round);
   values[count] = -1;
-  lk_floats tensors[] = {{values + 100, count - 100}, {NULL, 0}, {values, 1}, {values + 1, 99}};
+  lk_float_array tensors[] = {
+      {values + 100, count - 100}, {NULL, 0}, {values, 1}, {values + 1, 99}};
   LK_TRY(lk_reducer_sum(reducer, LK_COUNT(tensors), tensors, rank));
   for (size_t i = 0; i < count; i++) {
     float want = 0;
@@ -42,7 +43,7 @@ static lk_status check_sums(lk_world *world, lk_reducer *reducer, int round) {
 
 static lk_status check_unequal_sizes(lk_world *world, lk_reducer *reducer) {
   float values[] = {1, 2};
-  lk_floats tensor = {values, lk_world_rank(world) == 2 ? 1 : 2};
+  lk_float_array tensor = {values, lk_world_rank(world) == 2 ? 1 : 2};
   REQUIRE_REFUSED(lk_reducer_sum(reducer, 1, &tensor, 1), "rank 2 differs from rank 0");
   tensor.count = 2;
   REQUIRE_REFUSED(lk_reducer_sum(reducer, 1, &tensor, lk_world_rank(world) == 1 ? NAN : 1),

@@ -17,7 +17,7 @@ static const double seconds_per_round = 5e-4;
 
 typedef struct trial {
   lk_reducer *reducer;
-  lk_floats floats;
+  lk_float_array floats;
 } trial;
 
 static lk_status sum(const trial *self, int way, size_t calls) {

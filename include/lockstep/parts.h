@@ -16,17 +16,17 @@ LK_API LK_MUST_USE lk_status lk_reducer_create(lk_world *world, size_t bucket_by
                                                lk_reducer **out);
 LK_API void lk_reducer_destroy(lk_reducer *reducer);
 
-typedef struct lk_floats {
+typedef struct lk_float_array {
   float *values;
   size_t count;
-} lk_floats;
+} lk_float_array;
 
 /* Replaces each tensor by the sum over all processes of `weight` times their own. For gradients of
  * a mean loss, `weight` is this process's share of the samples; with 0, its values are not read.
  * All get the same bits, which depend on the layout and never on timing. Fails with LK_INVALID, and
  * changes nothing, unless all give tensors of the same sizes. */
 LK_API LK_MUST_USE lk_status lk_reducer_sum(lk_reducer *reducer, int count,
-                                            const lk_floats *tensors, double weight);
+                                            const lk_float_array *tensors, double weight);
 
 typedef struct lk_sum_timing {
   double seconds, mpi_seconds; /* Of one lk_reducer_sum(), and of one MPI_Allreduce(). */
