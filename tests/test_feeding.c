@@ -238,10 +238,10 @@ static void shapes_may_change_with_every_batch(void **state) {
                 .folder = test_path("run"),
                 .feeding = LK_WHOLE_BATCHES,
                 .fetches = (const char *[]){"products", NULL}};
-  lk_trainer *trainer =
-      created(world, job,
-              test_text("--loss mse --lr 0 --steps %d --eval-every 7 --keep 1 --trace %s",
-                        3 * LK_MAX_PLANS, test_path("trace.json")));
+  const char *trace = tests_on_gpu() ? "" : test_text("--trace %s", test_path("trace.json"));
+  lk_trainer *trainer = created(world, job,
+                                test_text("--loss mse --lr 0 --steps %d --eval-every 7 --keep 1 %s",
+                                          3 * LK_MAX_PLANS, trace));
   for (int64_t step = 0; step < (int64_t)3 * LK_MAX_PLANS; step++) {
     int64_t length = 1 + step % (LK_MAX_PLANS + 5);
     expect_ok(lk_trainer_feed(trainer, data_of(ones(1 + step % 7, length))));

@@ -68,7 +68,7 @@ static lk_graph *fifty_layers(int64_t side, bool is_se_resnext) {
 static void check_plan(const lk_graph *model, const char *options, const char *expanded) {
   lk_settings *settings = settings_of(options);
   lk_engine engine;
-  lk_task task;
+  lk_task task = {0};
   expect_ok(lk_settings_resolve(settings));
   expect_ok(lk_engine_open(&engine, test_world(), model, settings));
   expect_ok(lk_engine_add_task(&engine, &task, LK_TRAINING, NULL, 1));
