@@ -14,8 +14,9 @@ import onnxruntime
 import torch
 
 from harness import lockstep, table_head, table_row, write_workload
-from workloads import STANDARD, workload
+from workloads import workload
 
+MODELS = "mlp resnet20 resnet50 se_resnext50 gpt_mini mobilenet_v3@large bert@large"
 TURN_SECONDS = 2
 
 
@@ -58,7 +59,7 @@ def compare(name: str, folder: Path, rounds: int) -> list[float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=STANDARD)
+    parser.add_argument("workloads", nargs="*", default=MODELS.split())
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     table_head("Workload", "`eval` over ONNX Runtime", "`predict`")
