@@ -13,6 +13,6 @@ lk_status lk_spread_from_root(lk_world *world, lk_mapping *bytes, lk_arena *aren
   LK_TRY(lk_world_broadcast(world, &bytes->bytes, sizeof bytes->bytes));
   if (world->rank != 0) bytes->data = lk_arena_alloc(arena, bytes->bytes, 1);
   bool has_room = world->rank == 0 || bytes->data;
-  LK_TRY(lk_world_agree(world, has_room ? LK_OK : lk_fail(LK_NO_MEMORY, "out of memory")));
+  LK_TRY(lk_agree_on_memory(world, has_room));
   return lk_world_broadcast(world, (void *)bytes->data, bytes->bytes);
 }

@@ -57,6 +57,13 @@ static inline void lk_world_begin_collective(lk_world *world, const char *name) 
   atomic_store_explicit(&world->collective, world->collective + 1, memory_order_release);
 }
 
+/* Fails on every process unless all have it. */
+static inline lk_status lk_agree_on_memory(lk_world *world, bool has_it) {
+  LK_TRY(lk_world_agree(world, has_it ? LK_OK : lk_fail(LK_NO_MEMORY, "out of memory")));
+  LK_ALLOCATED(has_it);
+  return LK_OK;
+}
+
 /* Sends and receives at once. A side with no bytes is skipped. */
 lk_status lk_world_exchange(lk_world *world, int to_rank, const void *send, size_t send_bytes,
                             int from_rank, void *receive, size_t receive_bytes);

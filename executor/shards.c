@@ -251,9 +251,8 @@ static lk_status compare(const lk_state *state, uint64_t *hashes) {
 lk_status lk_state_compare_replicas(const lk_state *state) {
   if (job_size(state) == 1) return LK_OK;
   uint64_t *hashes = lk_calloc((size_t)job_size(state), sizeof *hashes);
-  lk_status status =
-      lk_world_agree(state->world, hashes ? LK_OK : lk_fail(LK_NO_MEMORY, "out of memory"));
-  if (status == LK_OK && hashes) status = compare(state, hashes);
+  lk_status status = lk_agree_on_memory(state->world, hashes != NULL);
+  if (status == LK_OK) status = compare(state, hashes);
   free(hashes);
   return status;
 }

@@ -87,8 +87,7 @@ lk_status lk_state_reserve(lk_state *state) {
   state->blocks = (char **)lk_calloc((size_t)state->replicas, sizeof *state->blocks);
   state->pieces = lk_calloc((size_t)state->replicas * LK_PIECE_FLOATS, sizeof *state->pieces);
   bool has_room = firsts && state->shard_ranks && state->blocks && state->pieces;
-  lk_status status =
-      lk_world_agree(world, has_room ? LK_OK : lk_fail(LK_NO_MEMORY, "out of memory"));
+  lk_status status = lk_agree_on_memory(world, has_room);
   if (status == LK_OK && has_room) status = find_shard_ranks(state, firsts);
   if (status == LK_OK && has_room) status = lk_world_agree(world, reserve_blocks(state));
   if (status == LK_OK && has_room) status = fill_regions(state, LK_UNTRAINED, LK_GRADIENTS);

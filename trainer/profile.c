@@ -150,9 +150,7 @@ static lk_status write_object(const char *key, json_t *items, const char *path) 
 
 static lk_status gather_and_write(gathering *self, const char *key, const char *path) {
   lk_world *world = self->world;
-  LK_TRY(lk_world_agree(world,
-                        self->own && self->sizes ? LK_OK : lk_fail(LK_NO_MEMORY, "out of memory")));
-  LK_ALLOCATED(self->own && self->sizes);
+  LK_TRY(lk_agree_on_memory(world, self->own && self->sizes));
   self->sizes[world->rank] = strlen(self->own);
   LK_TRY(lk_gather_at_root(world, self->sizes, sizeof *self->sizes));
   LK_TRY(lk_world_agree(world, make_room(self)));

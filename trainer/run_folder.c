@@ -95,8 +95,7 @@ lk_status lk_spread_json(lk_world *world, json_t **value) {
   char *dump = is_root ? json_dumps(*value, JSON_COMPACT) : NULL;
   lk_mapping text = {(unsigned char *)dump, dump ? strlen(dump) : 0};
   lk_arena arena = {0};
-  lk_status status =
-      lk_world_agree(world, dump || !is_root ? LK_OK : lk_fail(LK_NO_MEMORY, "out of memory"));
+  lk_status status = lk_agree_on_memory(world, dump || !is_root);
   if (status == LK_OK) status = lk_spread_from_root(world, &text, &arena);
   if (status == LK_OK)
     status = lk_world_agree(

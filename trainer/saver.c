@@ -60,8 +60,7 @@ static void *do_save(void *argument) {
 
 static lk_status prepare(lk_saver *saver, lk_save *save) {
   LK_TRY(lk_saver_finish(saver));
-  LK_TRY(lk_world_agree(saver->engine->world,
-                        save->state ? LK_OK : lk_fail(LK_NO_MEMORY, "out of memory")));
+  LK_TRY(lk_agree_on_memory(saver->engine->world, save->state != NULL));
   LK_TRY(lk_context(lk_state_compare_replicas(&saver->engine->state), "step %" PRId64, save->step));
   if (save->in_background && !saver->has_sought_room) LK_TRY(lk_saver_seek_room(saver, 0));
   save->in_background &= saver->copy.memory != NULL;

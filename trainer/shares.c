@@ -55,12 +55,6 @@ lk_status lk_copy_batch(const lk_data *batch, lk_arena *arena, lk_data *out) {
   return LK_OK;
 }
 
-lk_status lk_agree_on_memory(lk_world *world, bool has_it) {
-  LK_TRY(lk_world_agree(world, has_it ? LK_OK : lk_fail(LK_NO_MEMORY, "out of memory")));
-  LK_ALLOCATED(has_it);
-  return LK_OK;
-}
-
 /* `*out` gets every rank's `own`. */
 static lk_status gather_all(lk_world *world, const void *own, size_t bytes, lk_arena *arena,
                             void **out) {

@@ -17,9 +17,6 @@ lk_status lk_copy_batch(const lk_data *batch, lk_arena *arena, lk_data *out);
 
 /* The rest is collective. */
 
-/* Fails on every process unless all have it. */
-lk_status lk_agree_on_memory(lk_world *world, bool has_it);
-
 /* The global batch's samples if the shares are dense and just those that each process's `replicas`
  * would be dealt, so that nothing has to travel. Otherwise 0. */
 lk_status lk_count_even_shares(lk_world *world, const lk_data *share, int replicas, lk_arena *arena,
