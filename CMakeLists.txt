@@ -122,6 +122,12 @@ set_target_properties(lockstep_command PROPERTIES OUTPUT_NAME lockstep
 target_include_directories(lockstep_command PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(lockstep_command PRIVATE lockstep PkgConfig::Popt PkgConfig::Jansson m)
 
+# It works only beside a carried Open MPI, and so is kept out of bin/.
+add_executable(lockstep_mpirun launch/mpirun/main.c)
+set_target_properties(lockstep_mpirun PROPERTIES OUTPUT_NAME mpirun
+  RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/libexec)
+add_dependencies(lockstep_command lockstep_mpirun)
+
 if(SKBUILD)
   include(cmake/wheel.cmake)
 else()

@@ -95,7 +95,7 @@ if(NOT carries)
 endif()
 install(CODE "execute_process(COMMAND_ERROR_IS_FATAL ANY COMMAND
   [[${PROJECT_SOURCE_DIR}/tools/carry-libraries.sh]] [[${environment}]] \"${root}/${private}\"
-  [[$<TARGET_FILE:lockstep_command>]])")
+  [[$<TARGET_FILE:lockstep_mpirun>]] [[$<TARGET_FILE:lockstep_command>]])")
 
 # conda's own link flags put its folder in the search path, so that is replaced as a whole.
 function(search_only_in target destination)

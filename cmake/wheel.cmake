@@ -11,4 +11,4 @@ if(LOCKSTEP_MPI)
 endif()
 install(CODE "execute_process(COMMAND_ERROR_IS_FATAL ANY COMMAND [[${Python_EXECUTABLE}]]
   [[${PROJECT_SOURCE_DIR}/tools/vendor_libraries.py]] [[${PROJECT_SOURCE_DIR}/${environment}]]
-  \"\${CMAKE_INSTALL_PREFIX}\" ${site_folders})")
+  \"\${CMAKE_INSTALL_PREFIX}\" [[$<TARGET_FILE:lockstep_mpirun>]] ${site_folders})")

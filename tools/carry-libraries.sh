@@ -1,12 +1,12 @@
 #!/bin/sh
-# carry-libraries.sh DEPS FOLDER PROGRAM...: copies into FOLDER what the programs load from the conda
-# environment DEPS, and its mpirun if it has one. FOLDER then stands alone, and may be moved.
+# carry-libraries.sh DEPS FOLDER LAUNCHER PROGRAM...: copies into FOLDER what the programs load from
+# the conda environment DEPS. If that has an mpirun, it comes too, and LAUNCHER, which is built from
+# launch/mpirun/, starts it. FOLDER then stands alone, and may be moved.
 set -eu
-deps=$(realpath "$1") folder=$2
-shift 2
+deps=$(realpath "$1") folder=$2 launcher=$3
+shift 3
 mkdir -p "$folder/lib"
 
-# Open MPI has the folder where it was installed compiled in, so a script tells it the new one.
 carry_launcher() {
   mkdir -p "$folder/bin" "$folder/libexec" "$folder/lib/pmix" "$folder/share" "$folder/etc"
   cp "$deps/bin/mpirun" "$folder/libexec"
@@ -14,13 +14,7 @@ carry_launcher() {
   cp "$deps"/lib/pmix/*.so "$folder/lib/pmix"
   cp -R "$deps/share/openmpi" "$deps/share/pmix" "$deps/share/prte" "$folder/share"
   cp "$deps"/etc/openmpi-mca* "$deps"/etc/pmix-mca* "$deps"/etc/prte* "$folder/etc"
-  cat >"$folder/bin/mpirun" <<'END'
-#!/bin/sh
-root=$(dirname "$(dirname "$(readlink -f "$0")")")
-export OPAL_PREFIX="$root" PRTE_PREFIX="$root" PMIX_PREFIX="$root"
-exec "$root/libexec/mpirun" "$@"
-END
-  chmod +x "$folder/bin/mpirun"
+  cp "$launcher" "$folder/bin/mpirun"
 }
 
 if [ -e "$deps/bin/mpirun" ]; then

@@ -13,7 +13,7 @@ git describe --always --dirty >$bundle/VERSION 2>/dev/null || echo unknown >$bun
 
 # glibc's libraries belong with the node's loader, and NVIDIA's are never linked.
 programs="lockstep test_ops test_passes test_cuda_parity"
-tools/carry-libraries.sh .deps $bundle $(printf 'build/bin/%s ' $programs)
+tools/carry-libraries.sh .deps $bundle build/libexec/mpirun $(printf 'build/bin/%s ' $programs)
 cp -L build/lib/liblockstep.so.0 $bundle/lib
 
 # conda's files already seek their libraries by relative paths. Ours must too: LD_LIBRARY_PATH would

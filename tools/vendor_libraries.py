@@ -1,6 +1,6 @@
-"""vendor_libraries.py DEPS NATIVE [MPI_PATH]: makes the wheel's native folder stand on its own.
+"""vendor_libraries.py DEPS NATIVE LAUNCHER [MPI_PATH]: makes the wheel's native folder stand alone.
 
-It adds Open MPI's launcher and every library in use from the conda environment DEPS. A process
+It adds LAUNCHER, and mpirun and every library in use from the conda environment DEPS. A process
 loads one library per name, and PyTorch, NumPy and Pillow bring their own libgomp, libstdc++,
 libjpeg and more. So the copies get names of their own, and neither displaces the other's.
 MPI_PATH is where the libraries of a site's own MPI are, if DEPS has none.
@@ -70,10 +70,10 @@ def add_licenses(deps: Path, copied: list[Path], folder: Path) -> None:
     (folder / "PACKAGES").write_text("\n".join(lines) + "\n")
 
 
-def main(deps: Path, native: Path, *mpi_path: str) -> None:
+def main(deps: Path, native: Path, launcher: str, *mpi_path: str) -> None:
     patchelf, folder = deps / "bin/patchelf", native / "lib"
     own = [native / "bin/lockstep", folder / "liblockstep.so"]
-    output_of(Path(__file__).with_name("carry-libraries.sh"), deps, native, *own)
+    output_of(Path(__file__).with_name("carry-libraries.sh"), deps, native, launcher, *own)
     for path in matching(folder, ["*.so*"]):
         if path.is_symlink() or path.name == LEFT_TO_THE_SYSTEM:
             path.unlink()

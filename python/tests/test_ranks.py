@@ -2,6 +2,8 @@
 
 import os
 import signal
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -177,3 +179,44 @@ def test_a_signal_stops_after_saving(
     steps = len((case / "run/metrics.jsonl").read_text().splitlines())
     assert f"stopped after step {steps}," in output
     assert (case / f"run/checkpoints/step-{steps:08}").is_dir()
+
+
+SLOW_STEPS = """
+    import time
+
+    def linger(progress):
+        if lockstep.rank() == 0:
+            print("under way", flush=True)
+        time.sleep({})
+
+    lockstep.train("net.onnx", (x, y), steps=10**9, out="run", callback=linger, quiet=True)
+"""
+
+
+@pytest.mark.parametrize(
+    ("send", "number"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM)]
+)
+def test_the_launcher_waits_for_a_save_that_open_mpi_would_cut_short(
+    case: Path, send: Callable[[int, int], None], number: int
+) -> None:
+    write_script(case, SLOW_STEPS.format(2))
+    with started("exec lockstep-mpirun -np 2 python script.py", case) as process:
+        assert process.stdout and "under way\n" in process.stdout
+        send(process.pid, number)
+        output, _ = process.communicate(timeout=SECONDS_TO_END)
+    assert process.returncode == 75, output
+    steps = len((case / "run/metrics.jsonl").read_text().splitlines())
+    assert (case / f"run/checkpoints/step-{steps:08}").is_dir()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_more_ctrl_c_or_the_launchers_death_ends_the_job(case: Path, number: int) -> None:
+    """The output closes only when mpirun has ended too."""
+    write_script(case, SLOW_STEPS.format(2 * SECONDS_TO_END))
+    with started("exec lockstep-mpirun -np 2 python script.py", case) as process:
+        assert process.stdout and "under way\n" in process.stdout
+        process.send_signal(signal.SIGINT)
+        time.sleep(1)  # Or the two would merge.
+        process.send_signal(number)
+        output, _ = process.communicate(timeout=SECONDS_TO_END / 10)
+    assert process.returncode not in (0, 75), output

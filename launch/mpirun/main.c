@@ -1,0 +1,89 @@
+/* `lockstep-mpirun`: starts the mpirun that an install or a wheel carries.
+ *
+ * On SIGINT or SIGTERM, Open MPI 5 gives the ranks a quarter of a second before it kills them,
+ * which is too short for a save and has no setting. So mpirun runs as a child that has both signals
+ * blocked, and gets SIGUSR1 in their place, which it passes on. It stays in our process group, so
+ * the terminal's input and job control reach it as ever. It unblocks all signals for the ranks. */
+#include <errno.h>
+#include <limits.h>
+#include <signal.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum { KILLED_BY = 128, ABORT_JOB = SIGHUP };
+
+static _Noreturn void fail(const char *what) {
+  fprintf(stderr, "lockstep-mpirun: %s: %s\n", what, strerror(errno));
+  exit(1);
+}
+
+/* This program is ROOT/bin/mpirun. */
+static void find_root(char root[PATH_MAX]) {
+  if (!realpath("/proc/self/exe", root)) fail("/proc/self/exe");
+  for (int level = 0; level < 2; level++) {
+    char *slash = strrchr(root, '/');
+    if (slash) *slash = '\0';
+  }
+}
+
+static _Noreturn void become_mpirun(char **words, pid_t parent, sigset_t blocked) {
+  char root[PATH_MAX];
+  find_root(root);
+  /* Open MPI has the folder where it was first installed compiled in. */
+  setenv("OPAL_PREFIX", root, true);
+  setenv("PRTE_PREFIX", root, true);
+  setenv("PMIX_PREFIX", root, true);
+
+  prctl(PR_SET_PDEATHSIG, ABORT_JOB);
+  if (getppid() != parent) exit(1);
+  sigaddset(&blocked, SIGINT);
+  sigaddset(&blocked, SIGTERM);
+  sigprocmask(SIG_SETMASK, &blocked, NULL);
+
+  char program[PATH_MAX + sizeof "/libexec/mpirun"];
+  snprintf(program, sizeof program, "%s/libexec/mpirun", root);
+  words[0] = program;
+  execv(program, words);
+  fail(program);
+}
+
+/* Gives the child's exit status. A second SIGINT ends the job at once. A second SIGTERM does not,
+ * as with the command. */
+static int relay_signals(pid_t child, const sigset_t *awaited) {
+  bool is_stopping = false;
+  int status = 0;
+  while (waitpid(child, &status, WNOHANG) == 0) {
+    int number = sigwaitinfo(awaited, NULL);
+    if (number == SIGINT && is_stopping) {
+      kill(child, ABORT_JOB);
+    } else if (number == SIGINT || number == SIGTERM) {
+      kill(child, SIGUSR1);
+      is_stopping = true;
+    } else if (number == SIGUSR1 || number == SIGUSR2) {
+      kill(child, number);
+    }
+  }
+  return WIFEXITED(status) ? WEXITSTATUS(status) : KILLED_BY + WTERMSIG(status);
+}
+
+int main(int count, char **words) {
+  static const int numbers[] = {SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGCHLD};
+  sigset_t awaited;
+  sigset_t blocked_before;
+  sigemptyset(&awaited);
+  for (size_t i = 0; i < sizeof numbers / sizeof *numbers; i++)
+    sigaddset(&awaited, numbers[i]);
+  signal(SIGCHLD, SIG_DFL); /* If it came ignored, the child's status would be lost. */
+  sigprocmask(SIG_BLOCK, &awaited, &blocked_before);
+
+  pid_t parent = getpid();
+  pid_t child = fork();
+  if (child < 0) fail("cannot start mpirun");
+  if (child == 0) become_mpirun(words, parent, blocked_before);
+  return relay_signals(child, &awaited);
+}
