@@ -15,7 +15,7 @@ ifneq ($(words $(CURDIR)),1)
 $(error The path "$(CURDIR)" has a space, which conda's pkg-config cannot handle. Move the checkout to a path without one)
 endif
 
-.PHONY: all configure configure-cuda cuda test test-threads test-cuda test-peers test-python wheel bundle demo op-reference lint parity bench bench-wide install clean
+.PHONY: all configure configure-cuda cuda test test-threads test-cuda test-peers test-python test-docs wheel bundle demo op-reference lint parity bench bench-wide install clean
 
 all: configure
 	$(CMAKE) --build --preset $(PRESET) --target lockstep_command fashion_net
@@ -52,13 +52,17 @@ wheel: $(DEPS)/installed
 	$(PYTHON) -m pip wheel . --no-deps --wheel-dir build/dist \
 	  --config-settings build-dir=$(BUILD)/wheel --config-settings cmake.define.LOCKSTEP_MPI=$(MPI)
 
-# The tests use the installed wheel. PYTEST_FLAGS="-m install" runs the slow ones of installing.
+# The tests use the installed wheel. TensorBoard needs a newer protobuf than it asks for.
 test-python: PYTHON = .bench/peers/bin/python
 test-python: .bench/peers/installed wheel
 	$(PYTHON) -m venv --system-site-packages .bench/wheel
-	.bench/wheel/bin/pip install --quiet 'pytest>=8,<10'
+	.bench/wheel/bin/pip install --quiet 'pytest>=8,<10' 'tensorboard==2.22.*' 'protobuf>=6.33.6,<7'
 	.bench/wheel/bin/pip install --quiet --force-reinstall --no-deps build/dist/*.whl
 	.bench/wheel/bin/pytest $(PYTEST_FLAGS)
+
+# The manual's slow examples. They also need git, clang, and Debian's Open MPI.
+test-docs:
+	$(MAKE) test-python PYTEST_FLAGS="-m checkout --verbose --durations 0 $(PYTEST_FLAGS)"
 
 bundle:
 	$(MAKE) configure-cuda PRESET=release
@@ -84,11 +88,12 @@ bench: all .bench/export/installed .bench/peer/installed
 	PEER_PYTHON=.bench/peer/bin/python \
 	  .bench/export/bin/python bench/cpu_speed.py $(WORKLOADS) $(BENCH_FLAGS)
 
+# Likewise, and OPS="add pow" picks some ops.
 bench-wide: all .bench/peers/installed
 	$(CMAKE) --build --preset $(PRESET) --target peak
-	.bench/peers/bin/python bench/cpu_speed.py wide $(BENCH_FLAGS)
-	.bench/peers/bin/python bench/inference.py
-	.bench/peers/bin/python bench/op_speed.py
+	.bench/peers/bin/python bench/cpu_speed.py $(or $(WORKLOADS),wide) $(BENCH_FLAGS)
+	.bench/peers/bin/python bench/inference.py $(WORKLOADS)
+	.bench/peers/bin/python bench/op_speed.py $(OPS)
 
 install: all
 	$(CMAKE) --build --preset $(PRESET) --target lockstep_extras

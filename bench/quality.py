@@ -114,11 +114,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--fashion", type=Path, default=Path("build/fashion-mnist"))
     parser.add_argument("--text", type=Path, required=True, help="a megabyte or more")
+    parser.add_argument("--steps", type=int, help="cuts each task short")
     args = parser.parse_args()
     torch.set_num_threads(2)
     torch.manual_seed(0)
     table_head("Task", "Trained by", "Test loss", "Accuracy", "Seconds")
     for name, task in (("Fashion-MNIST", fashion(args.fashion)), ("text", text(args.text))):
+        if args.steps:
+            task.steps, task.warmup = args.steps, task.warmup * args.steps // task.steps
         with tempfile.TemporaryDirectory() as scratch:
             ours = by_lockstep(task, Path(scratch))
         for side, (loss, accuracy, seconds) in (("Lockstep", ours), ("PyTorch", by_pytorch(task))):

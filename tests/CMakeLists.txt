@@ -88,7 +88,11 @@ if(NOT LOCKSTEP_SANITIZE)
     COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/install.sh ${prefix} ${CMAKE_INSTALL_LIBDIR}
       ${PROJECT_SOURCE_DIR} ${CMAKE_COMMAND} ${CMAKE_MAKE_PROGRAM} ${PKG_CONFIG_EXECUTABLE} ${CMAKE_C_COMPILER}
       ${MPIRUN})
-  set_tests_properties(installed_library_links PROPERTIES FIXTURES_REQUIRED installed)
+  add_test(NAME install_needs_only_libc
+    COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/only_libc.sh ${prefix} $<TARGET_FILE:fashion_net>)
+  set_tests_properties(install_needs_only_libc PROPERTIES SKIP_RETURN_CODE 77)
+  set_tests_properties(installed_library_links install_needs_only_libc
+    PROPERTIES FIXTURES_REQUIRED installed)
 endif()
 
 if(has_cuda)

@@ -30,6 +30,7 @@ alone() {
   PATH=$work/tools "$@"
 }
 on_two() {
+  echo "$(basename "$1").c" >>"$work/launched"
   alone "$mpirun" -np 2 --allow-run-as-root --oversubscribe --bind-to none "$@" </dev/null
 }
 
@@ -141,11 +142,11 @@ check_other_examples() {
   prints "$output" alone ./own_autograd alone-store
 }
 
-# Each block of C in the manual is a program, or else lines of an example.
+# Each block of C in the manual is a program, or else lines of an example that has run here.
 check_manual() {
   awk '/^```/ { file = $0 == "```c" ? "manual" ++count ".c" : ""; next } file { print >file }' \
-    "$source/docs/c-api.md"
-  all_examples=$(cat "$examples"/*.c | tr -d ' \n')
+    "$source/README.md" "$source"/docs/*.md
+  all_examples=$(cd "$examples" && cat $(ls | grep -Fxf "$work/launched") | tr -d ' \n')
   for block in manual*.c; do
     if grep -q 'int main' $block; then
       build $block

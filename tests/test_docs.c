@@ -1,5 +1,6 @@
 /* Runs every `sh` block of the README and the manual, as it stands there. Each gets a folder with
- * small models and data under the names that it uses, and tests/doc_stand_ins.sh. */
+ * small models and data under the names that it uses, and tests/doc_stand_ins.sh. Any other block
+ * must be of a kind that another test runs. */
 #include "tests/support/command.h"
 #include "tests/support/models.h"
 
@@ -10,13 +11,11 @@
 
 #define SOURCE FIXTURES "/../.."
 
-/* These pages have tests of their own. */
-static const char *const tested_elsewhere[] = {"/c-api.md", "/python.md", "/from-pytorch.md"};
+/* What may follow an opening fence. docs/architecture.md says which test runs each kind. */
+static const char *const kinds[] = {"sh", "c", "python", "sh python", "sh checkout", "text"};
 
 /* Its blocks go on from each other, in one shell. */
 static const char tutorial[] = "/quick-start.md";
-
-static const char opening[] = "\n```sh\n";
 
 enum { CANNOT_RUN_HERE = 77 };
 
@@ -86,20 +85,28 @@ static void run_example(const char *example) {
   int status = run_shell(test_text("rm -rf work\ncp -R files work\ncd work\n"
                                    ". \"$SOURCE/tests/doc_stand_ins.sh\"\n%s\n%s",
                                    run, example));
-  bool is_skipped = status == CANNOT_RUN_HERE && strstr(example, "tests/hosts.sh");
+  bool is_skipped = status == CANNOT_RUN_HERE && strstr(example, " -H ");
   if (is_skipped) print_message("this machine cannot simulate hosts\n");
   expect(status == 0 || is_skipped, "this exited with %d:\n%s\n%s", status, example,
          text_of("output"));
 }
 
-/* Moves `*text` past the block. NULL if there are no more. */
+/* Gives the next `sh` block, and moves `*text` past it. NULL if there are no more. */
 static const char *next_block(const char **text) {
-  const char *start = strstr(*text, opening);
-  if (!start) return NULL;
-  start += strlen(opening);
-  *text = strstr(start, "\n```");
-  expect(*text, "a block has no end: %s", start);
-  return test_text("%.*s\n", (int)(*text - start), start);
+  for (const char *fence = NULL; (fence = strstr(*text, "```"));) {
+    const char *kind = test_text("%.*s", (int)strcspn(fence + 3, "\n"), fence + 3);
+    const char *start = fence + 3 + strlen(kind);
+    const char *end = strstr(start, "```");
+    expect(end, "a block has no end: %s", start);
+    *text = end + 3;
+    const char *block = test_text("%.*s", (int)(end - start), start);
+    bool is_known = false;
+    for (size_t i = 0; i < LK_COUNT(kinds); i++)
+      is_known = is_known || strcmp(kind, kinds[i]) == 0;
+    expect(is_known, "no test runs a block of the kind '%s':%s", kind, block);
+    if (strcmp(kind, "sh") == 0) return block;
+  }
+  return NULL;
 }
 
 static void check_page(void **state) {
@@ -109,23 +116,13 @@ static void check_page(void **state) {
   const char *page = *state;
   const char *text = (const char *)read_whole(page).data;
   const char *example = next_block(&text);
-  expect(example, "no example was found");
-  make_files();
+  expect(example || !lk_ends_with(page, tutorial), "no example was found");
+  if (example) make_files();
   for (const char *next = NULL; example; example = next) {
     while ((next = next_block(&text)) && lk_ends_with(page, tutorial))
       example = test_text("%s%s", example, next);
     run_example(example);
   }
-}
-
-static bool is_to_be_checked(const char *page) {
-  for (size_t i = 0; i < LK_COUNT(tested_elsewhere); i++)
-    if (lk_ends_with(page, tested_elsewhere[i])) return false;
-  lk_mapping text;
-  bool has_example =
-      lk_map_file(page, &text) != LK_OK || memmem(text.data, text.bytes, opening, strlen(opening));
-  lk_unmap(&text);
-  return has_example || lk_ends_with(page, tutorial);
 }
 
 int main(void) {
@@ -137,8 +134,7 @@ int main(void) {
   struct CMUnitTest tests[MOST_PAGES];
   size_t count = 0;
   for (char **page = pages.gl_pathv; *page; page++)
-    if (is_to_be_checked(*page))
-      tests[count++] = (struct CMUnitTest){*page, check_page, NULL, clean_up, *page};
+    tests[count++] = (struct CMUnitTest){*page, check_page, NULL, clean_up, *page};
   int failed = _cmocka_run_group_tests("pages", tests, count, NULL, NULL);
   globfree(&pages);
   return failed;

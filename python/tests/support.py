@@ -1,7 +1,6 @@
 """What the tests share. They run against the installed wheel: use `make test-python`."""
 
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -23,6 +22,7 @@ ENVIRONMENT = os.environ | {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
     "GLOO_SOCKET_IFNAME": "lo",
 }
 SGD: dict[str, Any] = {"optimizer": "sgd", "lr": 0.1, "momentum": 0.9}
@@ -81,9 +81,11 @@ def started(command: str, folder: Path, **variables: str) -> Iterator["subproces
                 os.killpg(process.pid, signal.SIGTERM)
 
 
-def shell(command: str, folder: Path, status: int = 0, **variables: str) -> str:
+def shell(
+    command: str, folder: Path, status: int = 0, seconds: int = SECONDS_TO_END, **variables: str
+) -> str:
     with started(command, folder, **variables) as process:
-        output, _ = process.communicate(timeout=SECONDS_TO_END)
+        output, _ = process.communicate(timeout=seconds)
     assert process.returncode == status, output
     return output
 
@@ -97,14 +99,3 @@ def write_script(folder: Path, body: str) -> None:
 def on_ranks(count: int, folder: Path, body: str, status: int = 0) -> str:
     write_script(folder, body)
     return shell(f"lockstep-mpirun -np {count} python script.py", folder, status)
-
-
-def examples_in(page: str) -> list[tuple[str, str, str]]:
-    """The heading, language and text of each block of code."""
-    found, heading = [], ""
-    text = (ROOT / "docs" / page).read_text()
-    for title, language, code in re.findall(r"^## (.*?)$|^```(\w*)\n(.*?)^```", text, re.M | re.S):
-        heading = title or heading
-        if code:
-            found.append((heading, language, code))
-    return found

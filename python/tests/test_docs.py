@@ -1,36 +1,33 @@
-"""Runs the examples of docs/python.md and docs/from-pytorch.md, as they stand there."""
+"""Runs the manual's examples that need Python, and the `lockstep` commands within its text."""
 
+import copy
 import re
-import shutil
-import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import torchvision
 from PIL import Image
 
 import lockstep
-from support import ROOT, assert_same_weights, examples_in, shell
+from lockstep.export import export_module
+from manual import PAGES, blocks, commands_in_text, is_lockstep
+from support import ROOT, SECONDS_TO_END, SGD, assert_same_weights, samples, shell, train_in_pytorch
 
-INSTALLING = "Installing"
 
-
-def follow(page: str, folder: Path, **variables: str) -> None:
+def follow(page: str, session: dict[str, Any], **variables: str) -> None:
     """A block that begins with a file's name is that file. The others make one Python session."""
-    session: dict[str, Any] = {}
-    for heading, language, code in examples_in(page):
-        file = re.match(r"# (\w+\.py)\n", code)
-        if heading == INSTALLING:
-            continue
-        if file:
-            (folder / file[1]).write_text(code)
-        elif language == "python":
-            exec(code, session)
+    for block in blocks("python", "sh python", page=page):
+        if file := re.match(r"# (\w+\.py)\n", block.code):
+            Path(file[1]).write_text(block.code)
+        elif block.kind == "python":
+            exec(block.code, session)
         else:
-            shell(code, folder, 0, **variables)
+            shell(block.code, Path(), 0, SECONDS_TO_END, **variables)
 
 
 def make_photos(folder: Path) -> None:
@@ -50,12 +47,12 @@ def stand_in_for_download(cache: Path) -> dict[str, torch.Tensor]:
     return weights
 
 
-def test_the_python_page(tmp_path: Path) -> None:
-    make_photos(tmp_path / "photos")
-    pretrained = stand_in_for_download(tmp_path / "cache")
-    follow("python.md", tmp_path, TORCH_HOME=str(tmp_path / "cache"))
+def check_python() -> None:
+    make_photos(Path("photos"))
+    pretrained = stand_in_for_download(Path("cache"))
+    follow("python.md", {}, TORCH_HOME="cache")
 
-    assert len((tmp_path / "fine_tune.py").read_text().splitlines()) < 15
+    assert len(Path("fine_tune.py").read_text().splitlines()) < 15
     by_script, by_command = (torchvision.models.resnet18(num_classes=3) for _ in range(2))
     lockstep.load_weights(by_script, "run")
     lockstep.load_weights(by_command, "run2")
@@ -66,30 +63,100 @@ def test_the_python_page(tmp_path: Path) -> None:
     assert lockstep.predict("bert.onnx", (ids, ids))["output"].shape == (1, 2)
 
 
-def test_the_page_on_ddp(tmp_path: Path) -> None:
-    follow("from-pytorch.md", tmp_path, PET_STANDALONE="1", PET_LOCAL_ADDR="127.0.0.1")
+def check_from_pytorch() -> None:
+    follow("from-pytorch.md", {}, PET_STANDALONE="1", PET_LOCAL_ADDR="127.0.0.1")
     assert_same_weights(torch.load("lockstep.pt"), torch.load("ddp.pt"))
 
 
+class Classifier(torch.nn.Linear):
+    def forward(self, image: torch.Tensor) -> torch.Tensor:
+        return super().forward(image.flatten(1))
+
+
+def check_data() -> None:
+    images = np.zeros((5, 1, 28, 28), np.uint8)
+    follow("data.md", {"np": np, "images": images, "labels": np.arange(5)})
+    export_module(Classifier(784, 5), {"image": torch.rand(2, 1, 28, 28)}, "model.onnx")
+    assert lockstep.evaluate("model.onnx", "train.npz").samples == 5
+
+
+def check_batches() -> None:
+    texts = [np.array([3, 1, 4]), np.array([], np.int64), np.array([1, 5])]
+    follow("batches.md", {"np": np, "texts": texts, "labels": np.arange(3)})
+    bags = torch.nn.EmbeddingBag(6, 3, mode="sum", include_last_offset=True)
+    arrays = np.load("train.npz")
+    inputs = torch.tensor(arrays["x"]), torch.tensor(arrays["x.offsets"])
+    axes = {"x": {0: "rows"}, "x.offsets": {0: "offsets"}}
+    torch.onnx.export(
+        bags, inputs, "model.onnx", input_names=list(axes), dynamic_axes=axes, dynamo=False
+    )
+    (got,) = lockstep.predict("model.onnx", "train.npz").values()
+    want = [bags.weight.detach().numpy()[text].sum(0) for text in texts]
+    np.testing.assert_allclose(got, want, atol=1e-6, equal_nan=False)
+
+
+def write_samples(x: torch.Tensor, label: torch.Tensor) -> None:
+    Path("train").mkdir(exist_ok=True)
+    np.save("train/x.npy", x)
+    np.save("train/label.npy", label)
+
+
+def check_onnx() -> None:
+    """Each way to export trains as PyTorch does, and the weights load back."""
+    *exports, load = blocks("python", "sh python", page="onnx.md")
+    x, label = samples()
+    write_samples(x, label)
+    for export in exports:
+        model = torch.nn.Sequential(torch.nn.Linear(6, 3), torch.nn.Tanh())
+        want = train_in_pytorch(copy.deepcopy(model), [(x, label)])
+        session = {"torch": torch, "safetensors": safetensors, "model": model, "example": x[:2]}
+        exec(export.code, session)
+        lockstep.train("model.onnx", "train", out="run", batch=len(x), **SGD)
+        shell("lockstep export run -o model.safetensors; rm -r run", Path())
+        exec(load.code, session)
+        assert_same_weights(model, want)
+
+
+def check_fine_tuning() -> None:
+    define, load = blocks("python", "sh python", page="fine-tuning.md")
+    (train,) = blocks("sh", page="fine-tuning.md")
+    ids = torch.arange(18).view(2, 9)
+    write_samples(ids[:, :-1], ids[:, 1:])
+    session: dict[str, Any] = {"example": ids[:, :-1]}
+    exec(define.code, session)
+    exec(blocks("python", page="onnx.md")[0].code, session)
+    frozen, trained = (session["model"].transformer.h[i].mlp.c_fc.weight for i in (3, 4))
+    frozen_before, trained_before = frozen.clone(), trained.clone()
+    shell(train.code.replace("mpirun", "lockstep-mpirun"), Path())
+    exec(load.code, session)
+    assert torch.equal(frozen, frozen_before)
+    assert 0 < (trained - trained_before).abs().max() < 1e-3
+
+
+# Each runs all the Python of its page.
+CHECKS: dict[str, Callable[[], None]] = {
+    "batches.md": check_batches,
+    "data.md": check_data,
+    "fine-tuning.md": check_fine_tuning,
+    "from-pytorch.md": check_from_pytorch,
+    "onnx.md": check_onnx,
+    "python.md": check_python,
+}
+
+
+@pytest.mark.parametrize("page", sorted({block.page for block in blocks("python", "sh python")}))
+def test_a_page(page: str) -> None:
+    assert page in CHECKS, "no test runs this page's Python"
+    CHECKS[page]()
+
+
+@pytest.mark.parametrize("command", list(filter(is_lockstep, commands_in_text())))
+def test_a_command_in_the_text(case: Path, command: str) -> None:
+    lockstep.train("net.onnx", "data.npz", out="RUN")
+    shell("mv net.onnx model.onnx; " + re.sub(r"[][]", "", command), case)
+
+
 def test_the_wheel_is_as_small_as_the_page_says() -> None:
-    budget = re.search(r"The wheel \(under (\d+) MB\)", (ROOT / "docs/python.md").read_text())
+    budget = re.search(r"The wheel \(under (\d+) MB\)", PAGES["python.md"])
     (wheel,) = ROOT.glob("build/dist/*.whl")
     assert budget and wheel.stat().st_size < int(budget[1]) * 10**6
-
-
-@pytest.mark.install
-@pytest.mark.parametrize("way", [c for h, _, c in examples_in("python.md") if h == INSTALLING])
-def test_a_fresh_install_trains_and_resumes_with_the_checkout_gone(case: Path, way: str) -> None:
-    shell(f"{sys.executable} -m venv env; git clone --quiet {ROOT} checkout", case)
-    path = f"{case}/env/bin"
-    shell(f"PATH={path}:$PATH\n{way}", case / "checkout")
-    shutil.rmtree(case / "checkout")
-    jobs = """
-        lockstep-mpirun -np 2 lockstep train net.onnx --data data.npz -o a --steps 4 --stop-after 2
-        lockstep-mpirun -np 2 lockstep resume a
-        lockstep-mpirun -np 2 python -c 'import lockstep
-lockstep.train("net.onnx", "data.npz", out="b", steps=4, stop_after=2)'
-        lockstep-mpirun -np 2 python -c 'import lockstep; lockstep.resume("b")'
-        cmp a/checkpoints/step-*4/model.safetensors b/checkpoints/step-*4/model.safetensors
-    """
-    assert shell(jobs, case, PATH=f"{path}:/usr/bin:/bin").count("2 x 1 replica") == 4
