@@ -71,6 +71,8 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   foreach(limit SSE41 AVX2 AVX512_CORE)
     add_lockstep_test(test_ops_${limit} test_ops ONEDNN_MAX_CPU_ISA=${limit})
   endforeach()
+  add_lockstep_test(test_random_convolutions_AVX2 test_random_kernels ONEDNN_MAX_CPU_ISA=AVX2
+    CMOCKA_TEST_FILTER=*three_by_three)
 endif()
 
 add_test(NAME two_towers

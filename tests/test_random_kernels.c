@@ -120,6 +120,34 @@ static lk_value grouped_convolution(draft *self) {
   return perhaps_with_addend(self, lk_emit(self->g, &lk_op_conv, &attrs, 3, inputs));
 }
 
+/* Mostly of the sizes that minimal filtering takes. */
+static lk_value three_by_three(draft *self) {
+  lk_attrs attrs = {.groups = one_in(self, 4) ? (int)between(self, 2, 3) : 1};
+  int64_t inputs_per_group = 16 * size_up_to(self, 9 / attrs.groups);
+  int64_t outputs = 16 * size_up_to(self, 160 / inputs_per_group / attrs.groups + 1) * attrs.groups;
+  int64_t pixels = 100000 / inputs_per_group / outputs;
+  int stride = (int)between(self, 1, 2);
+  lk_shape image = LK_SHAPE(size_up_to(self, 5), inputs_per_group * attrs.groups, 0, 0);
+  pixels /= image.dims[0];
+  for (int i = 0; i < 2; i++) {
+    attrs.window.stride[i] = stride;
+    attrs.window.dilation[i] = 1;
+    attrs.window.pad_before[i] = one_in(self, 2) ? 1 : (int)between(self, 0, 3);
+    attrs.window.pad_after[i] = one_in(self, 2) ? 1 : (int)between(self, 0, 3);
+    int64_t side = between(self, 4, LK_MAX(pixels / (i ? 1 : 4), 4));
+    pixels /= side;
+    image.dims[2 + i] = side * stride - between(self, 0, 1);
+  }
+  lk_value inputs[3] = {floats(self, image)};
+  inputs[1] = floats(self, LK_SHAPE(outputs, inputs_per_group, 3, 3));
+  if (one_in(self, 2)) inputs[2] = floats(self, LK_SHAPE(outputs));
+  lk_value y = lk_emit(self->g, &lk_op_conv, &attrs, 3, inputs);
+  if (one_in(self, 4)) { /* A second use gives the input's gradient an addend. */
+inputs[1] = floats(self, lk_shape_of(self->g, inputs[1]));
+y = lk_add(self->g, y, lk_emit(self->g, &lk_op_conv, &attrs, 3, inputs));}
+  return perhaps_with_addend(self, y);
+}
+
 static lk_value attention(draft *self) {
   int64_t n[3] = {0};
   draw_sizes(self, 300, 40000, n);
@@ -257,7 +285,7 @@ int main(void) {
     }                                                                                              \
   }
   const struct CMUnitTest tests[] = {
-      FAMILY(product),   FAMILY(grouped_convolution), FAMILY(attention), FAMILY(pointwise),
+      FAMILY(product),   FAMILY(grouped_convolution), FAMILY(three_by_three), FAMILY(attention), FAMILY(pointwise),
       FAMILY(sum),       FAMILY(batch_norm),          FAMILY(lookup),    FAMILY(top_k),
       FAMILY(recurrence)};
   return cmocka_run_group_tests(tests, NULL, NULL);

@@ -26,12 +26,12 @@ typedef struct lk_cpu_call {
   int part;
 } lk_cpu_call;
 
-/* A kernel runs `begin`, then `run` once per part and in parallel, then `finish`. Any may be NULL.
- * The part count depends on the shapes and the thread count alone, and so do the results. */
+/* A kernel runs `begin`, then `run` once per part and in parallel, then `run_next` likewise, then `finish`. Any may be NULL. The part count depends on the shapes and the thread count alone, and so do the results. */
 struct lk_cpu_kernel {
   lk_kernel base;
   lk_status (*begin)(const lk_cpu_call *);
   lk_status (*run)(const lk_cpu_call *);
+  lk_status (*run_next)(const lk_cpu_call *);
   void (*finish)(const lk_cpu_call *);
   void (*release)(lk_cpu_kernel *); /* Frees what it holds; may find it half built. */
   int parts;

@@ -24,16 +24,16 @@ void lk_start_from_addend(const void *addend, void *out, size_t bytes) {
   if (addend && addend != out) memcpy(out, addend, bytes);
 }
 
-static lk_status run_parts(const lk_cpu_call *whole) {
+static lk_status run_parts(const lk_cpu_call *whole, lk_status (*run)(const lk_cpu_call *)) {
   const lk_cpu_kernel *kernel = whole->kernel;
-  if (kernel->parts == 1) return kernel->run(whole);
+  if (kernel->parts == 1) return run(whole);
   lk_status status = LK_OK;
   char message[LK_MESSAGE_BYTES];
 #pragma omp parallel for num_threads(kernel->parts) schedule(static, 1)
   for (int part = 0; part < kernel->parts; part++) {
     lk_cpu_call call = *whole;
     call.part = part;
-    lk_status own = kernel->run(&call);
+    lk_status own = run(&call);
     if (own == LK_OK) continue;
 #pragma omp critical(lk_part_failure)
     {
@@ -48,7 +48,8 @@ static lk_status launch(lk_kernel *base, lk_lane lane, void *const *operands, vo
   const lk_cpu_kernel *kernel = (const lk_cpu_kernel *)base;
   lk_cpu_call call = {kernel, operands, workspace, 0};
   if (kernel->begin) LK_TRY(kernel->begin(&call));
-  if (kernel->run) LK_TRY(run_parts(&call));
+  if (kernel->run) LK_TRY(run_parts(&call, kernel->run));
+  if (kernel->run_next) LK_TRY(run_parts(&call, kernel->run_next));
   if (kernel->finish) kernel->finish(&call);
   return LK_OK;
 }
@@ -59,19 +60,24 @@ static void discard(lk_kernel *base) {
   free(kernel);
 }
 
-static const lk_cpu_entry *search(const lk_cpu_entry *const *files, const lk_op_def *op) {
+static const lk_cpu_entry *entry_for(const lk_cpu_entry *file, const lk_op_def *op) {
   const lk_op_def *key = op->traits & LK_POINTWISE ? NULL : op;
-  for (; *files; files++)
-    for (const lk_cpu_entry *entry = *files; entry->prepare; entry++)
-      if (entry->op == key) return entry;
+  for (const lk_cpu_entry *entry = file; entry->prepare; entry++)
+    if (entry->op == key) return entry;
   return NULL;
+}
+
+static bool any_has(const lk_cpu_entry *const *files, const lk_op_def *op) {
+  for (; *files; files++)
+    if (entry_for(*files, op)) return true;
+  return false;
 }
 
 static const lk_cpu_entry *const portable[] = {lk_gemm_entries, lk_conv_entries, lk_lookup_entries,
                                                NULL};
 
 bool lk_cpu_has_kernel(const lk_op_def *op) {
-  return search(lk_best_vector_build(), op) || search(portable, op);
+  return any_has(lk_best_vector_build(), op) || any_has(portable, op);
 }
 
 static bool operands_suit(const lk_cpu_request *request, const lk_cpu_entry *entry) {
@@ -105,18 +111,25 @@ static lk_status prepare_entry(const lk_cpu_request *request, const lk_cpu_entry
   return LK_OK;
 }
 
+/* Takes the first of the files' entries that accepts the node. */
+static lk_status prepare_first(const lk_cpu_request *request, const lk_cpu_entry *const *files,
+                               lk_kernel **out) {
+  lk_status status = lk_no_kernel();
+  for (; status == LK_UNSUPPORTED && *files; files++) {
+    const lk_cpu_entry *entry = entry_for(*files, request->node->op);
+    if (entry && operands_suit(request, entry)) status = prepare_entry(request, entry, out);
+  }
+  return status;
+}
+
 static lk_status prepare(lk_target *target, const lk_graph *graph, const lk_node *node,
                          lk_kernel **out) {
   *out = NULL;
   if (node->op->traits & LK_COLLECTIVE) return lk_prepare_exchange(target->comm, graph, node, out);
   lk_cpu_request request = {target, graph, node};
-  const lk_cpu_entry *choices[] = {search(lk_best_vector_build(), node->op),
-                                   search(portable, node->op)};
-  lk_status status = lk_no_kernel();
-  for (size_t i = 0; status == LK_UNSUPPORTED && i < LK_COUNT(choices); i++)
-    if (choices[i] && operands_suit(&request, choices[i]))
-      status = prepare_entry(&request, choices[i], out);
-  const lk_cpu_entry *entry = search((const lk_cpu_entry *[]){lk_integer_entries, NULL}, node->op);
+  lk_status status = prepare_first(&request, lk_best_vector_build(), out);
+  if (status == LK_UNSUPPORTED) status = prepare_first(&request, portable, out);
+  const lk_cpu_entry *entry = entry_for(lk_integer_entries, node->op);
   if (status == LK_UNSUPPORTED && entry) status = prepare_entry(&request, entry, out);
   if (status != LK_UNSUPPORTED || !node->op->reference) return status;
   return prepare_entry(&request, &lk_fallback_entry, out);

@@ -65,15 +65,6 @@ typedef struct tile {
   lookahead *ahead;
 } tile;
 
-LK_INLINE lk_real add_product(lk_real sum, const char *word, lk_real b, bool is_bf16) {
-  float a = 0;
-  memcpy(&a, word, sizeof a);
-#ifdef __AVX512BF16__
-  if (is_bf16) return _mm512_dpbf16_ps(sum, (__m512bh)_mm512_set1_ps(a), (__m512bh)b);
-#endif
-  return sum + a * b;
-}
-
 typedef lk_real tile_sums[LK_STRIP_ROWS][LK_PANEL_VECTORS];
 
 /* For each row y of `height`, and each vector x of `width`. */
@@ -88,7 +79,7 @@ typedef lk_real tile_sums[LK_STRIP_ROWS][LK_PANEL_VECTORS];
 
 LK_INLINE void add_word(tile_sums sums, const char *const *rows, size_t word, const lk_real *panel,
                         size_t height, size_t width, bool is_bf16){
-    EACH_SUM(sums[y][x] = add_product(sums[y][x], rows[y] + 4 * word,
+    EACH_SUM(sums[y][x] = lk_add_product(sums[y][x], rows[y] + 4 * word,
                                       panel[word * LK_PANEL_VECTORS + x], is_bf16))}
 
 /* Spare rows repeat the tile's last, so they store what it does. */
@@ -204,19 +195,15 @@ static lk_lines lines_of(lk_matrix m, const void *data, lk_range lines, lk_range
                     m.columns == 1 && m.row_stride != 1 ? 1 : m.column_stride};
 }
 
-static lk_range up_to(size_t begin, size_t count, size_t end) {
-  return (lk_range){begin, LK_MIN(begin + count, end)};
-}
-
 static lk_lines rows_of(const lk_multiplier *plan, const lk_factors *all, block own) {
-  return lines_of(plan->a, all->a, up_to(own.row, plan->block_rows, all->rows),
-                  up_to(own.depth, plan->block_depth, (size_t)plan->a.columns));
+  return lines_of(plan->a, all->a, lk_up_to(own.row, plan->block_rows, all->rows),
+                  lk_up_to(own.depth, plan->block_depth, (size_t)plan->a.columns));
 }
 
 static lk_lines columns_of(const lk_multiplier *plan, const lk_factors *all, block own) {
   return lines_of(lk_transposed(plan->b), all->b,
-                  up_to(own.column, plan->block_columns, all->columns),
-                  up_to(own.depth, plan->block_depth, (size_t)plan->a.columns));
+                  lk_up_to(own.column, plan->block_columns, all->columns),
+                  lk_up_to(own.depth, plan->block_depth, (size_t)plan->a.columns));
 }
 
 /* What a block's tiles share. Sums wait for the next depth in c, or in scratch if c is bf16. */
@@ -293,23 +280,18 @@ void lk_multiply(const lk_multiplier *plan, const lk_factors *factors, char *scr
   }
 }
 
-/* The size of even blocks of whole `multiple`s, none much above `most`. */
-static size_t even_block(size_t count, size_t most, size_t multiple) {
-  return lk_round_up(lk_ceil_div(count, lk_ceil_div(count, LK_MAX(most, multiple))), multiple);
-}
-
 lk_multiplier lk_multiplier_for(lk_matrix a, lk_matrix b, lk_matrix c) {
   bool is_bf16 = a.dtype == LK_BF16;
   size_t depth = (size_t)a.columns;
   /* Half a word at the end of a row would be read as a whole one. */
   lk_multiplier plan = {a, b, c, .packs_a = a.column_stride != 1 || (is_bf16 && depth % 2)};
-  size_t words = even_block(lk_words_in(depth, is_bf16),
+  size_t words = lk_even_block(lk_words_in(depth, is_bf16),
                             plan.packs_a ? DEEPEST_PACKED : DEEPEST_IN_PLACE, LK_LANES);
   plan.block_depth = is_bf16 ? 2 * words : words;
-  plan.block_columns = even_block((size_t)c.columns, PANEL_BLOCK_WORDS / words, LK_PANEL);
+  plan.block_columns = lk_even_block((size_t)c.columns, PANEL_BLOCK_WORDS / words, LK_PANEL);
   bool keeps_sums = c.dtype == LK_BF16 && plan.block_depth < depth;
   size_t most_rows = plan.packs_a || keeps_sums ? ROW_BLOCK_WORDS / words : (size_t)c.rows;
-  plan.block_rows = even_block((size_t)c.rows, most_rows, LK_STRIP_ROWS);
+  plan.block_rows = lk_even_block((size_t)c.rows, most_rows, LK_STRIP_ROWS);
   /* An odd pitch spreads the rows over the cache's sets. */
   plan.row_pitch = words / LK_LANES | 1;
   plan.panel_pitch = lk_panel_pitch(words);

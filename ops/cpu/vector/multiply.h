@@ -22,6 +22,24 @@ static inline size_t lk_words_in(size_t depth, bool is_bf16) {
   return is_bf16 ? (depth + 1) / 2 : depth;
 }
 
+LK_INLINE lk_real lk_add_product(lk_real sum, const char *word, lk_real b, bool is_bf16) {
+  float a = 0;
+  memcpy(&a, word, sizeof a);
+#ifdef __AVX512BF16__
+  if (is_bf16) return _mm512_dpbf16_ps(sum, (__m512bh)_mm512_set1_ps(a), (__m512bh)b);
+#endif
+  return sum + a * b;
+}
+
+static inline lk_range lk_up_to(size_t begin, size_t count, size_t end) {
+  return (lk_range){begin, LK_MIN(begin + count, end)};
+}
+
+/* The size of even blocks of whole `multiple`s, none much above `most`. */
+static inline size_t lk_even_block(size_t count, size_t most, size_t multiple) {
+  return lk_round_up(lk_ceil_div(count, lk_ceil_div(count, LK_MAX(most, multiple))), multiple);
+}
+
 #define lk_pack_rows LK_OF_BUILD(lk_pack_rows)
 #define lk_pack_panels LK_OF_BUILD(lk_pack_panels)
 #define lk_can_multiply LK_OF_BUILD(lk_can_multiply)

@@ -15,5 +15,7 @@ lk_vector_build LK_OF_BUILD(lk_vector_kernels) = {
     LK_OF_BUILD(lk_sum_entries),
     LK_OF_BUILD(lk_top_k_entries),
     LK_OF_BUILD(lk_update_entries),
+    LK_OF_BUILD(lk_winograd_filter_entries),
+    LK_OF_BUILD(lk_winograd_image_entries),
     NULL,
 };
