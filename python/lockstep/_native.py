@@ -1,10 +1,11 @@
 """The C API through ctypes, which releases the GIL for each call."""
 
+import contextlib
 import ctypes
 import functools
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from ctypes import POINTER, Structure, c_bool, c_char_p, c_double, c_int, c_int64, c_void_p
 from typing import Any
 
@@ -156,12 +157,23 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result's type comes first.
 }
 
 
+@contextlib.contextmanager
+def _brief_spins() -> Iterator[None]:
+    """For OpenMP, which reads this as it loads. Its long spins are ruinous on shared cores."""
+    with contextlib.ExitStack() as stack:
+        if not {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} & os.environ.keys():
+            os.environ["GOMP_SPINCOUNT"] = "5000"
+            stack.callback(os.environ.pop, "GOMP_SPINCOUNT")
+        yield
+
+
 @functools.cache
 def library() -> ctypes.CDLL:
     """Loads it on first use, with its symbols hidden from other libraries."""
     if CARRIES_MPI:  # The wheel's UCX has no networks, so it need not hook the memory calls.
         os.environ.setdefault("UCX_MEM_EVENTS", "no")
-    loaded = ctypes.CDLL(str(NATIVE / "lib/liblockstep.so"))
+    with _brief_spins():
+        loaded = ctypes.CDLL(str(NATIVE / "lib/liblockstep.so"))
     for name, (result, *arguments) in SIGNATURES.items():
         function = getattr(loaded, name)
         function.restype, function.argtypes = result, arguments
