@@ -1,6 +1,8 @@
 /* ONNX's Attention and RotaryEmbedding. */
 #include "onnx/spatial.h"
 
+#include "ops/attention.h"
+
 #include <inttypes.h>
 #include <math.h>
 
@@ -31,16 +33,6 @@ static lk_status give_like_input(const lk_onnx_call *call, lk_value heads) {
 }
 
 /* ---- Attention ---- */
-
-/* Each head serves a run of `heads` / its own count of query heads. */
-static lk_value repeat_heads(lk_graph *g, lk_value x, int64_t heads) {
-  lk_shape shape = lk_shape_of(g, x);
-  const int64_t *dims = shape.dims;
-  if (dims[1] == heads) return x;
-  x = lk_reshape(g, x, LK_SHAPE(dims[0], dims[1], 1, dims[2], dims[3]));
-  x = lk_expand(g, x, LK_SHAPE(heads / dims[1], 1, 1));
-  return lk_reshape(g, x, LK_SHAPE(dims[0], heads, dims[2], dims[3]));
-}
 
 static lk_value hide_unless(lk_graph *g, lk_value visible, lk_value scores) {
   return lk_where(g, visible, scores, lk_number(g, scores, -INFINITY));
@@ -93,7 +85,7 @@ static lk_status attend_in_stages(const lk_onnx_call *call, const lk_value *head
                          lk_cast(g, lk_gemm(g, stages[3], false, wide[VALUES], false), dtype));
 }
 
-/* Without a mask or a cap, the raising pass makes the stages one op again. */
+/* Without a cap, the raising pass makes the stages one op again. */
 static lk_status lower_attention(const lk_onnx_call *call) {
   lk_graph *g = call->g;
   lk_value heads[3];
@@ -109,7 +101,7 @@ static lk_status lower_attention(const lk_onnx_call *call) {
     if (past) heads[i] = lk_concat(g, 2, (lk_value[]){past, heads[i]}, 2);
     LK_TRY(lk_graph_status(g));
     if (i < call->output_count) call->outputs[i] = heads[i];
-    heads[i] = repeat_heads(g, heads[i], count);
+    heads[i] = lk_repeat_heads(g, heads[i], count);
   }
   double usual_scale = 1 / sqrt((double)lk_dim(g, heads[QUERIES], 3));
   return attend_in_stages(call, heads, lk_real_attribute(call->proto, "scale", usual_scale));

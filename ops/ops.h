@@ -32,6 +32,7 @@
   X(normalize_grad) X(layer_norm) X(layer_norm_grad) \
   /* softmax.c, attention.c, dropout.c, losses.c */ \
   X(softmax) X(row_softmax) X(row_softmax_grad) X(attention) X(attention_grad) \
+  X(general_attention) X(general_attention_grad) \
   X(dropout) X(random_drop) X(cross_entropy) X(cross_entropy_grad) X(is_top_class) \
   /* quantize.c, and its formula in pointwise.c */ \
   X(quantize_weight) X(quantize_activation) X(round_to_levels) \

@@ -2,13 +2,20 @@
 
 #include <math.h>
 
-double lk_log_sum_exp(const lk_tensor *x, size_t first, size_t count) {
-  double largest = -INFINITY;
+/* The sum of exp(x - largest). */
+static double sum_of_terms(const lk_tensor *x, size_t first, size_t count, double *largest) {
+  *largest = -INFINITY;
   for (size_t i = first; i < first + count; i++)
-    largest = fmax(largest, lk_get(x, i));
+    *largest = fmax(*largest, lk_get(x, i));
   double sum = 0;
   for (size_t i = first; i < first + count; i++)
-    sum += exp(lk_get(x, i) - largest);
+    sum += exp(lk_get(x, i) - *largest);
+  return sum;
+}
+
+double lk_log_sum_exp(const lk_tensor *x, size_t first, size_t count) {
+  double largest = 0;
+  double sum = sum_of_terms(x, first, count, &largest);
   return largest + log(sum);
 }
 
@@ -24,9 +31,10 @@ static lk_status rows_infer(lk_node *node, const lk_type *in, lk_type *out) {
 static lk_status rows_reference(const lk_node *node, const lk_tensor *in, const lk_tensor *out) {
   size_t width = (size_t)in->type.shape.dims[in->type.shape.rank - 1];
   for (size_t first = 0; first < lk_size(in); first += width) {
-    double total = lk_log_sum_exp(in, first, width);
+    double largest = 0;
+    double sum = sum_of_terms(in, first, width, &largest);
     for (size_t i = first; i < first + width; i++)
-      lk_set(out, i, exp(lk_get(in, i) - total));
+      lk_set(out, i, exp(lk_get(in, i) - largest) / sum);
   }
   return LK_OK;
 }

@@ -6,6 +6,8 @@
 #include "ops/chain.h"
 #include "ops/shared/update.h"
 
+#include <math.h>
+
 #define X "f32[3]=-1,0.5,2"
 #define DY "f32[3]=1,2,3"
 #define THREE_ROWS "f32[3,1]=1,2,3 i64[3]=0,2,3"
@@ -336,6 +338,7 @@ const op_case op_cases[] = {
     {&lk_op_softmax, "f32[3,1]=-1,0.5,2", "f32[3,1]=0.03911257,0.1752904,0.785597", "f32[] ! outside rank 0"},
     {&lk_op_softmax, "f32[3,17,5]", .attrs = {.axis = -2}},
     {&lk_op_row_softmax, X, "f32[3]=0.03911257,0.1752904,0.785597", "f32[] ! must not be a scalar"},
+    {&lk_op_row_softmax, "f32[2]=-1e30,-1e30", "f32[2]=0.5,0.5", .constants = ~0U, .exceeds_fp16 = true},
     {&lk_op_row_softmax, "f32[401,133]~90:110"},
     {&lk_op_row_softmax, "f32[3,2304]"},
     {&lk_op_row_softmax_grad, "f32[3]=0.03911257,0.1752904,0.785597 " DY, "f32[3]=-0.0683095,-0.1308516,0.1991611",
@@ -345,10 +348,24 @@ const op_case op_cases[] = {
     {&lk_op_attention, "f32[1,3,131,8] f32[1,3,131,8] f32[1,3,131,8]", .attrs = {.scale = 0.25, .causal = true}},
     {&lk_op_attention, "f32[2,1,133,5] f32[2,1,21,5] f32[2,1,21,7]", .attrs = {.scale = 0.5}},
     {&lk_op_attention, "f32[2,2,9,16] f32[2,2,21,16] f32[2,2,21,16]", .attrs = {.scale = 0.25}},
-    {&lk_op_attention_grad, "f32[1,1,1,1]=0 f32[1,1,2,1]=1,3 f32[1,1,2,1]=10,20 f32[1,1,1,1]=1"
-     " f32[1,1,1,1]=15 f32[1,1,1]=0.6931472",
-     "f32[1,1,1,1]=5 f32[1,1,2,1]=0,0 f32[1,1,2,1]=0.5,0.5",
-     "f32[1,1,1,1] f32[1,1,2,1] f32[1,1,2,1] f32[1,1,2,1] f32[1,1,1,1] f32[1,1,1] ! the output's gradient must be", {.scale = 1}},
+    /* The scale is 1 - ln 2, so that the log-sum-exp is exact in bf16. */
+    {&lk_op_attention_grad, "f32[1,1,1,2]=1,0 f32[1,1,2,2]=1,1,1,3 f32[1,1,2,1]=10,20 f32[1,1,1,1]=1"
+     " f32[1,1,1,1]=15 f32[1,1,1]=1",
+     "f32[1,1,1,2]=0,1.534264 f32[1,1,2,2]=-0.767132,0,0.767132,0 f32[1,1,2,1]=0.5,0.5",
+     "f32[1,1,1,1] f32[1,1,2,1] f32[1,1,2,1] f32[1,1,2,1] f32[1,1,1,1] f32[1,1,1] ! the output's gradient must be", {.scale = 1 - M_LN2}},
+    {&lk_op_general_attention, "f32[1,2,2,1]=1,5,0,5 f32[1,1,3,1]=1,2,9 f32[1,1,3,1]=10,20,30 f32[1,1,2,3]=1,0,-inf,-inf,-inf,-inf",
+     "f32[1,2,2,1]=15,0,12.68941,0 f32[1,2,2]=1.693147,0,0.3132617,0",
+     "f32[1,3,1,1] f32[1,2,1,1] f32[1,2,1,1] ! 3 query heads cannot share 2", {.scale = 1}, .constants = LK_BIT(3)},
+    {&lk_op_general_attention, "f32[2,6,9,16] f32[2,2,9,16] f32[2,2,9,16]", NULL,
+     "f32[1,1,2,1] f32[1,1,3,1] f32[1,1,3,1] f32[1,1,2,1] ! the mask must be", {.scale = 0.25, .causal = true}},
+    {&lk_op_general_attention, "f32[2,2,70,8] f32[2,1,70,8] f32[2,1,70,8] f32[2,1,1,70]", .attrs = {.scale = 0.25, .causal = true}},
+    /* The weights' places in the global batch cross 2^32. */
+    {&lk_op_general_attention, "f32[2,3,5,8] f32[2,3,21,8] f32[2,3,21,7] f32[1,3,5,21] i64[2]=7,13634816",
+     .attrs = {.scale = 0.5, .rate = 0.25, .index = 2, .step = 315}},
+    {&lk_op_general_attention_grad, "f32[1,2,1,2]=1,0,1,0 f32[1,1,3,2]=1,1,1,3,2,2 f32[1,1,3,1]=10,20,30 f32[1,2,1,1]=1,2"
+     " f32[1,2,1,1]=15,15 f32[1,2,1]=1,1 f32[1,1,1,3]=4,4,-inf",
+     "f32[1,2,1,2]=0,1.534264,0,3.068528 f32[1,1,3,2]=-2.301396,0,2.301396,0,0,0 f32[1,1,3,1]=1.5,1.5,0",
+     "f32[1,1,1,1] f32[1,1,2,1] f32[1,1,2,1] f32[1,1,1,1] f32[1,1,1,1] f32[1,1,1] f32[1,1,1,2] i64[1] ! the key must be", {.scale = 1 - M_LN2}},
     {&lk_op_dropout, X, X, NOT_FLOAT},
     {&lk_op_dropout, "f32[7,7151]", .attrs = {.rate = 0.25}},
     {&lk_op_dropout, "f32[3,64]", .attrs = {.rate = 0.5}},

@@ -1,25 +1,14 @@
 /* The passes change how a graph runs, and never what it computes. */
-#include "tests/support/notation.h"
+#include "tests/support/formulas.h"
 
 #include <math.h>
-
-typedef lk_value formula(lk_graph *g, const lk_value *x);
 
 /* Holds the fully optimized step, with its gradients, against the plain graph's reference kernels.
  * Returns the ops that ran, each between spaces. */
 static const char *check_formula(formula *build, const char *tensors, lk_dtype precision) {
   value_list inputs = parse_tensors(tensors, LK_BF16);
-  lk_graph *model = new_graph();
-  lk_value ids[MOST_VALUES];
-  add_inputs(model, &inputs, ids);
-  lk_output(model, "y", build(model, ids));
-
-  value_list plain_inputs = inputs;
-  lk_graph *plain = specialized(model, &plain_inputs);
-  add_gradients(plain, &plain_inputs);
-  value_list want = run_reference(plain, &plain_inputs);
-
-  lk_graph *step = specialized(model, &inputs);
+  value_list want = reference_of_formula(build, inputs);
+  lk_graph *step = step_of_formula(build, &inputs);
   expect_ok(lk_raise(&step));
   add_gradients(step, &inputs);
   backend_choice choice = {precision, 2, true};
@@ -31,35 +20,6 @@ static const char *check_formula(formula *build, const char *tensors, lk_dtype p
 }
 
 /* ---- Patterns, and near misses ---- */
-
-static lk_value scores_of(lk_graph *g, const lk_value *x) {
-  lk_value keys = lk_transpose(g, x[1], 4, (int[]){0, 1, 3, 2});
-  return lk_div(g, lk_matmul(g, x[0], keys), lk_scalar(g, LK_F32, 2));
-}
-
-static lk_value masked_attention(lk_graph *g, const lk_value *x, int64_t diagonal) {
-  lk_value scores = scores_of(g, x);
-  scores =
-      lk_where(g, lk_lower_triangle(g, 5, 5, diagonal), scores, lk_scalar(g, LK_F32, -INFINITY));
-  return lk_matmul(g, lk_softmax(g, scores, -1), x[2]);
-}
-
-static lk_value causal_attention(lk_graph *g, const lk_value *x) {
-  return masked_attention(g, x, 0);
-}
-
-static lk_value peeking_attention(lk_graph *g, const lk_value *x) {
-  return masked_attention(g, x, 1);
-}
-
-static lk_value open_attention(lk_graph *g, const lk_value *x) {
-  return lk_matmul(g, lk_softmax(g, scores_of(g, x), -1), x[2]);
-}
-
-static lk_value attention_with_shared_weights(lk_graph *g, const lk_value *x) {
-  lk_value weights = lk_softmax(g, scores_of(g, x), -1);
-  return lk_concat(g, 2, (lk_value[]){lk_matmul(g, weights, x[2]), weights}, -1);
-}
 
 static lk_value normed(lk_graph *g, const lk_value *x) {
   lk_value ones = lk_expand(g, lk_scalar(g, LK_F32, 1), LK_SHAPE(5));
@@ -165,47 +125,6 @@ static lk_value steeper_gelu_tanh(lk_graph *g, const lk_value *x) {
   return gated_by_tanh(g, x[0], 0.045);
 }
 
-/* As PyTorch exports it. A diagonal of -1 hides the whole first row. */
-static lk_value guarded_attention(lk_graph *g, const lk_value *x, int64_t diagonal) {
-  lk_value zero = lk_scalar(g, LK_F32, 0);
-  lk_value visible = lk_lower_triangle(g, 5, 5, diagonal);
-  lk_value mask = lk_where(g, visible, zero, lk_scalar(g, LK_F32, -INFINITY));
-  lk_value weights = lk_softmax(g, lk_add(g, scores_of(g, x), mask), -1);
-  lk_value is_nan = lk_equal(g, lk_equal(g, weights, weights), lk_scalar(g, LK_BOOL, 0));
-  return lk_matmul(g, lk_where(g, is_nan, zero, weights), x[2]);
-}
-
-static lk_value needlessly_guarded_attention(lk_graph *g, const lk_value *x) {
-  return guarded_attention(g, x, 0);
-}
-
-/* The row that sees nothing adds nothing, so the others' results are the whole. */
-static void a_wholly_masked_row_has_no_gradient(void **state) {
-  value_list inputs = parse_tensors("f32[1,1,5,8] f32[1,1,5,8] f32[1,1,5,8]", LK_F32);
-  value_list results[2];
-  for (int guards = 0; guards < 2; guards++) {
-    lk_graph *g = new_graph();
-    lk_value x[MOST_VALUES];
-    add_inputs(g, &inputs, x);
-    lk_value y = guards ? guarded_attention(g, x, -1) : LK_NO_VALUE;
-    if (!guards) {
-      lk_value visible = lk_slice(g, lk_lower_triangle(g, 5, 5, -1), 0, 1, 5, 1);
-      lk_value scores = lk_slice(g, scores_of(g, x), 2, 1, 5, 1);
-      scores = lk_where(g, visible, scores, lk_scalar(g, LK_F32, -INFINITY));
-      lk_value rest = lk_matmul(g, lk_softmax(g, scores, -1), x[2]);
-      lk_value first = lk_expand(g, lk_scalar(g, LK_F32, 0), LK_SHAPE(1, 1, 1, 8));
-      y = lk_concat(g, 2, (lk_value[]){first, rest}, 2);
-    }
-    lk_output(g, "y", y);
-    value_list own = inputs;
-    lk_graph *step = specialized(g, &own);
-    expect_ok(lk_raise(&step));
-    add_gradients(step, &own);
-    results[guards] = run_reference(step, &own);
-  }
-  expect_same_values(&results[1], &results[0], 1e-6);
-}
-
 static lk_value gate_by_slices(lk_graph *g, lk_value x, int64_t second_start) {
   lk_value first = lk_slice(g, x, 1, 0, 3, 1);
   return lk_mul(g, lk_tanh(g, first), lk_slice(g, x, 1, second_start, second_start + 3, 1));
@@ -227,7 +146,6 @@ static lk_value recurrence(lk_graph *g, const lk_value *x) {
 }
 
 static void patterns_fire_and_near_misses_do_not(void **state) {
-  static const char heads[] = "f32[2,3,5,8] f32[2,3,5,8] f32[2,3,5,8]";
   static const char image[] = "f32[3,5,4,4] f32[5] f32[5] f32[3,5,4,4]";
   static const char pixels[] = "f32[2,5,7,7] f32[6,5,1,1] f32[6]";
   static const struct {
@@ -235,10 +153,6 @@ static void patterns_fire_and_near_misses_do_not(void **state) {
     const char *inputs, *op;
     bool runs;
   } rows[] = {
-      {causal_attention, heads, " attention_grad ", true},
-      {open_attention, heads, " attention_grad ", true},
-      {peeking_attention, heads, " attention ", false},
-      {attention_with_shared_weights, heads, " attention ", false},
       {residual_norm, image, " relu ", false},
       {residual_norm, image, " add ", false},
       {norm_read_twice, image, " relu ", true},
@@ -265,10 +179,8 @@ static void patterns_fire_and_near_misses_do_not(void **state) {
       {halves, "f32[4,7]", " unslice ", true},
       {overlapping_halves, "f32[4,6]", " unslice ", true},
       {recurrence, "f32[3,5] f32[5,5]~-0.5:0.5", " concat ", true},
-      {needlessly_guarded_attention, heads, " attention_grad ", true},
   };
   for (size_t i = 0; i < LK_COUNT(rows); i++) {
-    /* A GPU has fused attention in low precision only, so the ops are those of the last run. */
     const char *ops = check_formula(rows[i].build, rows[i].inputs, LK_F32);
     if (runs_in(LK_BF16)) ops = check_formula(rows[i].build, rows[i].inputs, LK_BF16);
     expect((strstr(ops, rows[i].op) != NULL) == rows[i].runs, "row %zu ran:%s", i, ops);
@@ -301,7 +213,6 @@ static void lanes_wait_only_for_what_they_touch(void **state) {
 int main(void) {
   const struct CMUnitTest tests[] = {
       TEST(patterns_fire_and_near_misses_do_not),
-      TEST(a_wholly_masked_row_has_no_gradient),
       TEST(lanes_wait_only_for_what_they_touch),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);

@@ -154,13 +154,17 @@ static lk_value attention(draft *self) {
   int64_t samples = between(self, 1, 2);
   int64_t heads = between(self, 1, 3);
   n[1] += 3; /* The gradient of a softmax over very few keys is mostly rounding. */
-  lk_value q = floats(self, LK_SHAPE(samples, heads, n[0], n[2]));
+  int64_t group = one_in(self, 2) ? 1 : between(self, 2, 5);
+  lk_value q = floats(self, LK_SHAPE(samples, heads * group, n[0], n[2]));
   lk_value k = input_of(self, LK_F32, LK_SHAPE(samples, heads, n[1], n[2]), -1, 1);
   lk_value v = floats(self, LK_SHAPE(samples, heads, n[1], size_up_to(self, n[2] + 8)));
   lk_attrs attrs = {.scale = 0.125, .causal = one_in(self, 2)};
-  lk_value outputs[2];
-  lk_emit_all(self->g, &lk_op_attention, &attrs, 3, (lk_value[]){q, k, v}, outputs);
-  return outputs[0];
+  lk_shape shape = LK_SHAPE(samples, heads * group, n[0], n[1]);
+  for (int axis = 0; axis < 3; axis++)
+    if (one_in(self, 2)) shape.dims[axis] = 1;
+  lk_value mask = one_in(self, 2) ? input_of(self, LK_F32, shape, -2, 2) : LK_NO_VALUE;
+  const lk_op_def *op = mask || group > 1 ? &lk_op_general_attention : &lk_op_attention;
+  return lk_emit(self->g, op, &attrs, LK_INPUTS(q, k, v, mask));
 }
 
 static lk_shape any_shape(draft *self) {

@@ -110,6 +110,8 @@ const op_summary op_summaries[] = {
     {"row_softmax", NULL, "Softmax along the last axis."},
     {"row_softmax_grad", NULL, "Its gradient."},
     {"attention_grad", NULL, "Attention's gradients, which compute the probabilities again."},
+    {"general_attention", NULL, "Attention with a mask, dropout, or fewer heads of keys and values."},
+    {"general_attention_grad", NULL, "Its gradients, which also draw the dropout mask again."},
     {"random_drop", NULL, "Draws and applies a dropout mask."},
     {"cross_entropy_grad", NULL, "Cross-entropy's gradient."},
     {"is_top_class", NULL, "Whether a label is its row's largest logit, for accuracy."},

@@ -23,4 +23,11 @@ lk_value lk_raise_gelu(lk_graph *g, const lk_node *node);
 lk_value lk_raise_silu(lk_graph *g, const lk_node *node);
 lk_value lk_raise_guarded_softmax(lk_graph *g, const lk_node *node);
 
+/* The softmax p, if `node` is where(isnan(p), 0, p); otherwise NULL. */
+const lk_node *lk_guarded_softmax(const lk_graph *g, const lk_node *node);
+
+/* ---- raise_attention.c ---- */
+
+lk_status lk_raise_attention(lk_graph **graph);
+
 #endif

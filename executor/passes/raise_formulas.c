@@ -217,12 +217,18 @@ static bool shows_some_of_each_row(const lk_graph *g, lk_value mask) {
   return shows;
 }
 
-lk_value lk_raise_guarded_softmax(lk_graph *g, const lk_node *node) {
+const lk_node *lk_guarded_softmax(const lk_graph *g, const lk_node *node) {
   const lk_node *softmax = lk_made_by(g, node->inputs[2], &lk_op_row_softmax);
   if (!softmax || !tests_for_nan(g, node->inputs[0], node->inputs[2]) ||
       !is_number(g, node->inputs[1], 0) || lk_size_of(g, node->inputs[2]) == 0 ||
       lk_rank_of(g, node->inputs[1]) > lk_rank_of(g, node->inputs[2]))
-    return LK_NO_VALUE;
+    return NULL;
+  return softmax;
+}
+
+lk_value lk_raise_guarded_softmax(lk_graph *g, const lk_node *node) {
+  const lk_node *softmax = lk_guarded_softmax(g, node);
+  if (!softmax) return LK_NO_VALUE;
   /* A mask is smaller than the scores, and so is the cheaper to search. */
   lk_value mask = softmax->inputs[0];
   const lk_node *add = lk_made_by(g, mask, &lk_op_add);

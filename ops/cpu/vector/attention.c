@@ -1,43 +1,11 @@
 /* Blocked attention. Threads share out the heads. Within a head, a block of queries meets all the
- * keys that it can see at once, so its scores stay in cache and keys behind a causal mask cost
- * nothing. The gradient computes the probabilities again. */
+ * keys that it can see at once, so its scores stay in cache, and the keys after the last that any
+ * of them sees cost nothing. The gradient computes the probabilities and dropout's draws again. */
+#include "ops/cpu/vector/attention.h"
+
+#include "ops/attention.h"
+#include "ops/cpu/vector/draws.h"
 #include "ops/cpu/vector/rows.h"
-
-#include "ops/cpu/vector/multiply.h"
-
-#include <stdlib.h>
-
-enum { Q, K, V, DY, SAVED_Y, SAVED_TOTALS, DQ, DK, DV, TENSORS };
-enum { Y = DY, TOTALS = SAVED_Y }; /* The forward pass's outputs. */
-enum { SCORES, MIX, DWEIGHTS, DQUERIES, DKEYS, DVALUES, PRODUCTS };
-enum { MIN_BLOCK = 64, MAX_BLOCK = 128 };
-
-typedef struct block {
-  size_t first, rows, keys;
-  lk_product *products[PRODUCTS];
-  lk_multiplier multipliers[PRODUCTS]; /* In their place, if the kernel multiplies itself. */
-} block;
-
-/* The pieces of a part's workspace. Matrices of scores have rows of `pitch`. */
-enum {
-  ROOM_SCORES,
-  ROOM_WEIGHTS,
-  ROOM_DWEIGHTS,
-  ROOM_DSCORES,
-  ROOM_DKEYS,
-  ROOM_DVALUES,
-  ROOM_PANELS, /* Those of each product before DKEYS. */
-};
-enum { ROOM_SCRATCH = ROOM_PANELS + DKEYS, ROOMS = ROOM_SCRATCH + 1 };
-
-typedef struct attention {
-  lk_cpu_kernel cpu;
-  lk_value_info tensors[TENSORS];
-  bool is_gradient, multiplies_itself;
-  size_t block_count, pitch;
-  block *blocks;
-  size_t rooms[ROOMS];
-} attention;
 
 /* One head, as one part sees it. */
 typedef struct head {
@@ -46,77 +14,67 @@ typedef struct head {
   lk_floats tensors[TENSORS];
   const struct head *next;
   char *rooms[ROOMS];
+  float *sums;
+  lk_mask_origin draws; /* Of its first weight. */
+  float amends;         /* The factor that makes up for the weights that are dropped. */
 } head;
-
-static int tensor_count(const attention *kernel) {
-  return kernel->is_gradient ? TENSORS : TOTALS + 1;
-}
 
 static head head_at(const lk_cpu_call *call, size_t number) {
   const attention *kernel = (const attention *)call->kernel;
-  head own = {.kernel = kernel, .part = call->part};
-  int64_t heads = kernel->tensors[Q].type.shape.dims[1];
-  for (int k = 0; k < tensor_count(kernel); k++) {
+  head own = {.kernel = kernel, .part = call->part, .amends = 1};
+  size_t heads = (size_t)kernel->tensors[Q].type.shape.dims[1];
+  for (int k = 0; k < TENSORS; k++) {
+    if (kernel->operands[k] < 0 || k == RANDOM_KEY) continue;
     const int64_t *strides = kernel->tensors[k].view.strides;
-    own.tensors[k] = lk_skip(lk_operand(call, k), (int64_t)number / heads * strides[0] +
-                                                      (int64_t)number % heads * strides[1]);
+    bool is_shared = k == K || k == V || k == DK || k == DV;
+    size_t place = number % heads / (is_shared ? kernel->group : 1);
+    own.tensors[k] = lk_skip(lk_operand(call, kernel->operands[k]),
+                             (int64_t)(number / heads) * strides[0] + (int64_t)place * strides[1]);
   }
   for (int k = 0; k < ROOMS; k++)
     own.rooms[k] = (char *)lk_part_room(call, call->part) + kernel->rooms[k];
+  own.sums = (float *)own.rooms[ROOM_SUMS];
+  if (kernel->operands[RANDOM_KEY] < 0) return own;
+  own.draws = lk_mask_origin_of(call->operands[kernel->operands[RANDOM_KEY]],
+                                kernel->cpu.attrs.index, kernel->cpu.attrs.step);
+  own.amends = (float)lk_drop_scale(kernel->cpu.attrs.rate);
+  own.draws.first_index += number * kernel->queries * kernel->keys;
   return own;
 }
 
-static char *rows_from(const head *own, int tensor, size_t first) {
-  return lk_skip(own->tensors[tensor],
-                 (int64_t)first * own->kernel->tensors[tensor].view.strides[2])
-      .data;
+LK_INLINE lk_floats row_of(const head *own, int tensor, size_t row) {
+  return lk_skip(own->tensors[tensor], (int64_t)row * own->kernel->tensors[tensor].view.strides[2]);
 }
 
-static bool takes_product(const attention *kernel, int product) {
-  return product == SCORES || kernel->is_gradient != (product == MIX);
+/* A head's rows lie far apart, where the processor would not look for them by itself. */
+LK_INLINE void prefetch_next_head(const head *own, size_t row) {
+  enum { LINE = 64 };
+  for (int k = Q; k <= DY; k++) {
+    const lk_type *type = &own->kernel->tensors[k].type;
+    if ((int64_t)row >= type->shape.dims[2]) continue;
+    size_t bytes = (size_t)type->shape.dims[3] * (own->tensors[k].is_bf16 ? 2 : 4);
+    const char *start = row_of(own->next, k, row).data;
+    for (size_t byte = 0; byte < bytes; byte += LINE)
+      __builtin_prefetch(start + byte, 0, 2);
+  }
 }
 
-/* All keys or values, as the right operand of a product before DKEYS. */
-static lk_lines shared_operand(const attention *kernel, int product, const lk_floats *tensors) {
-  int tensor = product == SCORES || product == DQUERIES ? K : V;
-  const lk_value_info *info = &kernel->tensors[tensor];
-  size_t keys = (size_t)info->type.shape.dims[2];
-  size_t features = (size_t)info->type.shape.dims[3];
-  lk_floats start = tensors ? tensors[tensor] : (lk_floats){NULL, kernel->cpu.is_bf16[tensor]};
-  if (product == SCORES || product == DWEIGHTS)
-    return (lk_lines){start, keys, features, info->view.strides[2], 1};
-  return (lk_lines){start, features, keys, 1, info->view.strides[2]};
-}
-
-static size_t panel_pitch_of(lk_lines lines) {
-  return lk_panel_pitch(lk_words_in(lines.depth, lines.start.is_bf16));
-}
+/* ---- Products ---- */
 
 static void pack_shared_operands(const head *own) {
   for (int p = 0; own->kernel->multiplies_itself && p < DKEYS; p++) {
     if (!takes_product(own->kernel, p)) continue;
-    lk_lines lines = shared_operand(own->kernel, p, own->tensors);
+    lk_lines lines = shared_operand(own->kernel, p, own->tensors[shared_tensor(p)].data);
     lk_pack_panels(&lines, (lk_real *)own->rooms[ROOM_PANELS + p], panel_pitch_of(lines));
   }
 }
 
-/* A head's rows lie far apart, where the processor would not look for them by itself. */
-static void prefetch_next_head(const head *own, size_t row) {
-  enum { LINE = 64 };
-  for (int k = 0; k <= DY; k++) {
-    const lk_type *type = &own->kernel->tensors[k].type;
-    size_t bytes = (size_t)type->shape.dims[3] * (own->tensors[k].is_bf16 ? 2 : 4);
-    for (size_t byte = 0; (int64_t)row < type->shape.dims[2] && byte < bytes; byte += LINE)
-      __builtin_prefetch(rows_from(own->next, k, row) + byte, 0, 2);
-  }
-}
-
-static lk_status multiply(const head *own, const block *queries, int product, const void *a,
+static lk_status multiply(const head *own, const block_plan *block, int product, const void *a,
                           const void *b, void *c) {
   char *scratch = own->rooms[ROOM_SCRATCH];
   if (!own->kernel->multiplies_itself)
-    return lk_product_run(queries->products[product], own->part, a, b, c, NULL, scratch);
-  const lk_multiplier *plan = &queries->multipliers[product];
+    return lk_product_run(block->products[product], own->part, a, b, c, NULL, scratch);
+  const lk_multiplier *plan = &block->multipliers[product];
   lk_factors factors = {a,
                         b,
                         c,
@@ -131,225 +89,278 @@ static lk_status multiply(const head *own, const block *queries, int product, co
   return LK_OK;
 }
 
-static float *fp32_row(const head *own, int room, size_t row) {
-  return (float *)own->rooms[room] + row * own->kernel->pitch;
+/* ---- The mask ---- */
+
+static mask_row survey_mask_row(lk_floats mask, size_t keys) {
+  mask_row own = {lk_row_max(mask, keys), keys};
+  if (own.peak == -INFINITY) return (mask_row){own.peak, 0};
+  while (
+      own.reach >= LK_LANES &&
+      !lk_any_lane(~(lk_load(mask, own.reach - LK_LANES, LK_LANES) - own.peak <= LK_DROWNING_MASK)))
+    own.reach -= LK_LANES;
+  while (lk_load_one(mask, (int64_t)own.reach - 1) - own.peak <= LK_DROWNING_MASK)
+    own.reach--;
+  return own;
 }
 
-static lk_floats operand_row(const head *own, int room, size_t row) {
-  return lk_skip((lk_floats){own->rooms[room], own->tensors[Q].is_bf16},
-                 (int64_t)(row * own->kernel->pitch));
-}
-
-typedef struct row_sum {
-  float largest, sum;
-} row_sum;
-
-/* Replaces a row's scores by their exponentials around the largest, with zeros behind the mask. */
-LK_INLINE row_sum exponentiate(const head *own, const block *queries, size_t row) {
-  const lk_attrs *attrs = &own->kernel->cpu.attrs;
-  prefetch_next_head(own, queries->first + row);
-  float *scores = fp32_row(own, ROOM_SCORES, row);
-  size_t visible = attrs->causal ? LK_MIN(queries->first + row + 1, queries->keys) : queries->keys;
-  size_t whole = visible / LK_LANES * LK_LANES;
-  size_t width = lk_round_up(visible, LK_LANES);
-  if (whole < visible) {
-    lk_real last = lk_load(lk_fp32(scores), whole, LK_LANES);
-    lk_store(lk_fp32(scores), whole, LK_LANES, lk_first_lanes(last, visible - whole, -INFINITY));
-  }
-  float largest = lk_row_max(lk_fp32(scores), width);
-  float sum = lk_row_exp(lk_fp32(scores), width, (float)attrs->scale, largest, scores);
-  for (size_t i = width; i < queries->keys; i += LK_LANES)
-    lk_store(lk_fp32(scores), i, LK_LANES, lk_splat(0));
-  return (row_sum){largest * (float)attrs->scale, sum};
-}
-
-static lk_status attend(const head *own, const block *queries) {
-  LK_TRY(multiply(own, queries, SCORES, rows_from(own, Q, queries->first), own->tensors[K].data,
-                  own->rooms[ROOM_SCORES]));
-  for (size_t row = 0; row < queries->rows; row++) {
-    row_sum terms = exponentiate(own, queries, row);
-    ((float *)own->tensors[TOTALS].data)[queries->first + row] = terms.largest + logf(terms.sum);
-    lk_row_scale(operand_row(own, ROOM_WEIGHTS, row), lk_fp32(fp32_row(own, ROOM_SCORES, row)),
-                 queries->keys, 1 / terms.sum);
-  }
-  return multiply(own, queries, MIX, own->rooms[ROOM_WEIGHTS], own->tensors[V].data,
-                  rows_from(own, Y, queries->first));
-}
-
-static size_t head_count(const attention *kernel) {
-  return lk_span(&kernel->tensors[Q].type.shape, 0, 2);
-}
-
-static void differentiate_row(const head *own, const block *queries, size_t row) {
-  float inverse = 1 / exponentiate(own, queries, row).sum;
-  float scale = (float)own->kernel->cpu.attrs.scale;
-  lk_floats terms = lk_fp32(fp32_row(own, ROOM_SCORES, row));
-  lk_floats dweights = lk_fp32(fp32_row(own, ROOM_DWEIGHTS, row));
-  lk_floats weights = operand_row(own, ROOM_WEIGHTS, row);
-  lk_floats dscores = operand_row(own, ROOM_DSCORES, row);
-  float dot = lk_row_dot(terms, dweights, queries->keys) * inverse;
-  LK_EACH_VECTOR(queries->keys, {
-    lk_real weight = lk_load(terms, i, n) * inverse;
-    lk_store(weights, i, n, weight);
-    lk_store(dscores, i, n, weight * (lk_load(dweights, i, n) - dot) * scale);
-  });
-}
-
-static lk_status differentiate_block(const head *own, const block *queries) {
-  char *const *rooms = own->rooms;
-  const char *q = rows_from(own, Q, queries->first);
-  const char *dy = rows_from(own, DY, queries->first);
-  LK_TRY(multiply(own, queries, SCORES, q, own->tensors[K].data, rooms[ROOM_SCORES]));
-  LK_TRY(multiply(own, queries, DWEIGHTS, dy, own->tensors[V].data, rooms[ROOM_DWEIGHTS]));
-  for (size_t row = 0; row < queries->rows; row++)
-    differentiate_row(own, queries, row);
-  LK_TRY(multiply(own, queries, DQUERIES, rooms[ROOM_DSCORES], own->tensors[K].data,
-                  rows_from(own, DQ, queries->first)));
-  LK_TRY(multiply(own, queries, DKEYS, rooms[ROOM_DSCORES], q, rooms[ROOM_DKEYS]));
-  return multiply(own, queries, DVALUES, rooms[ROOM_WEIGHTS], dy, rooms[ROOM_DVALUES]);
-}
-
-static void store_sums(const head *own, int tensor, int room) {
-  const int64_t *dims = own->kernel->tensors[tensor].type.shape.dims;
-  size_t width = (size_t)dims[3];
-  for (size_t row = 0; row < (size_t)dims[2]; row++) {
-    lk_floats to = {rows_from(own, tensor, row), own->tensors[tensor].is_bf16};
-    lk_row_scale(to, lk_fp32((float *)own->rooms[room] + row * width), width, 1);
-  }
-}
-
-static lk_status run_head(const head *own) {
+static void survey_mask(const head *own) {
   const attention *kernel = own->kernel;
-  pack_shared_operands(own);
-  memset(own->rooms[ROOM_DKEYS], 0, kernel->rooms[ROOM_PANELS] - kernel->rooms[ROOM_DKEYS]);
-  for (size_t b = 0; b < kernel->block_count; b++)
-    LK_TRY((kernel->is_gradient ? differentiate_block : attend)(own, &kernel->blocks[b]));
-  if (!kernel->is_gradient) return LK_OK;
-  store_sums(own, DK, ROOM_DKEYS);
-  store_sums(own, DV, ROOM_DVALUES);
+  mask_row *rows = (mask_row *)own->rooms[ROOM_MASK_ROWS];
+  bool repeats = kernel->tensors[MASK].view.strides[2] == 0 && !kernel->cpu.attrs.causal;
+  for (size_t query = 0; query < kernel->queries; query++)
+    rows[query] = repeats && query > 0
+                      ? rows[0]
+                      : survey_mask_row(lk_fp32((float *)row_of(own, MASK, query).data),
+                                        keys_before_mask(kernel, query));
+}
+
+LK_INLINE mask_row mask_row_of(const head *own, size_t query) {
+  if (!own->tensors[MASK].data) return (mask_row){0, keys_before_mask(own->kernel, query)};
+  return ((const mask_row *)own->rooms[ROOM_MASK_ROWS])[query];
+}
+
+/* ---- One query's scores. They are taken in whole vectors, for which every room has space. ---- */
+
+/* The loops over scores are compiled for each of these. */
+typedef struct variant {
+  bool is_bf16, drops;
+} variant;
+
+typedef struct dropping {
+  lk_mask_origin draws;
+  uint32_t threshold;
+} dropping;
+
+LK_INLINE dropping dropping_of(const head *own, size_t query) {
+  dropping by = {own->draws, lk_drop_threshold(own->kernel->cpu.attrs.rate)};
+  by.draws.first_index += query * own->kernel->keys;
+  return by;
+}
+
+LK_INLINE lk_real kept(dropping by, size_t key, lk_real weights) {
+  lk_bits draws = lk_draws_at(by.draws.key, by.draws.first_index + key, lk_lane_numbers());
+  return lk_pick(draws < by.threshold, lk_splat(0), weights);
+}
+
+LK_INLINE lk_floats room_row(const head *own, int room, size_t row, bool is_bf16) {
+  return lk_skip((lk_floats){own->rooms[room], is_bf16}, (int64_t)(row * own->kernel->pitch));
+}
+
+/* What the scores still need to be multiplied by after hide_scores(). */
+static float remaining_scale(const head *own) {
+  return own->tensors[MASK].data ? 1 : (float)own->kernel->cpu.attrs.scale;
+}
+
+/* Applies both masks, and returns how many scores are left. */
+LK_INLINE size_t hide_scores(const head *own, size_t query, lk_floats scores) {
+  mask_row seen = mask_row_of(own, query);
+  if (own->tensors[MASK].data) {
+    lk_floats mask = lk_fp32((float *)row_of(own, MASK, query).data);
+    float scale = (float)own->kernel->cpu.attrs.scale;
+    LK_EACH_VECTOR(seen.reach, {
+      lk_real masked = lk_load(scores, i, LK_LANES) * scale + lk_load(mask, i, n);
+      lk_store(scores, i, LK_LANES, lk_first_lanes(masked - seen.peak, n, -INFINITY));
+    });
+  } else if (seen.reach % LK_LANES) {
+    size_t last = seen.reach / LK_LANES * LK_LANES;
+    lk_store(scores, last, LK_LANES,
+             lk_first_lanes(lk_load(scores, last, LK_LANES), seen.reach - last, -INFINITY));
+  }
+  return lk_round_up(seen.reach, LK_LANES);
+}
+
+LK_INLINE void fill_with_zeros(lk_floats row, size_t first, size_t end) {
+  for (size_t i = first; i < end; i += LK_LANES)
+    lk_store(row, i, LK_LANES, lk_splat(0));
+}
+
+/* ---- Forward. Each step goes over all rows, so that no row waits for its own sums. ---- */
+
+/* Leaves the weights undivided, and gives each row's sum of them, and the score that has 1. */
+LK_INLINE void weigh(const head *own, const block_plan *block, size_t first, float *largest,
+                     float *sums, variant kind) {
+  float scale = remaining_scale(own);
+  size_t widths[MOST_BLOCK_ROWS];
+  for (size_t row = 0; row < block->rows; row++) {
+    lk_floats scores = room_row(own, ROOM_SCORES, row, false);
+    widths[row] = hide_scores(own, first + row, scores);
+    largest[row] = lk_row_max(scores, widths[row]);
+  }
+  for (size_t row = 0; row < block->rows; row++) {
+    prefetch_next_head(own, first + row);
+    lk_floats scores = room_row(own, ROOM_SCORES, row, false);
+    lk_floats weights = room_row(own, ROOM_WEIGHTS, row, kind.is_bf16);
+    dropping by = dropping_of(own, first + row);
+    const size_t width = widths[row];
+    const float top = largest[row];
+    lk_real sum = {0};
+    for (size_t i = 0; i < width; i += LK_LANES) {
+      lk_real terms = lk_real_exp((lk_load(scores, i, LK_LANES) - top) * scale);
+      sum += terms;
+      lk_store(weights, i, LK_LANES, kind.drops ? kept(by, i, terms) : terms);
+    }
+    fill_with_zeros(weights, width, block->keys);
+    sums[row] = width ? lk_lane_sum(sum) : 1;
+    largest[row] = width ? top * scale : 0;
+  }
+}
+
+LK_INLINE lk_status attend(const head *own, const block_plan *block, size_t first, variant kind) {
+  const attention *kernel = own->kernel;
+  float largest[MOST_BLOCK_ROWS];
+  float sums[MOST_BLOCK_ROWS];
+  weigh(own, block, first, largest, sums, kind);
+  const float *mixed = (const float *)own->rooms[ROOM_MIXED];
+  LK_TRY(multiply(own, block, MIX, own->rooms[ROOM_WEIGHTS], own->tensors[V].data,
+                  own->rooms[ROOM_MIXED]));
+  size_t features = features_of(kernel, Y);
+  for (size_t row = 0; row < block->rows; row++)
+    lk_row_scale(row_of(own, Y, first + row), lk_fp32(mixed + row * features), features,
+                 own->amends / sums[row]);
+  lk_floats totals = lk_skip(own->tensors[TOTALS], (int64_t)first);
+  LK_EACH_VECTOR(block->rows, {
+    lk_real logarithms = lk_real_log(lk_first_lanes(lk_load(lk_fp32(sums), i, n), n, 1));
+    lk_store(totals, i, n, lk_load(lk_fp32(largest), i, n) + logarithms);
+  });
   return LK_OK;
 }
 
-static lk_status run(const lk_cpu_call *call) {
-  lk_range heads = lk_part_of(call, head_count((const attention *)call->kernel));
+/* ---- Backward ---- */
+
+/* Leaves the probabilities in place of the scores, and the weights times their gradients in place
+ * of those. Returns the sum of the latter. That is y times dy too, but y has been rounded. */
+LK_INLINE float weigh_again(const head *own, size_t query, size_t row, size_t width, variant kind) {
+  lk_floats scores = room_row(own, ROOM_SCORES, row, false);
+  lk_floats dweights = room_row(own, ROOM_DWEIGHTS, row, false);
+  lk_floats weights = room_row(own, ROOM_WEIGHTS, row, kind.is_bf16);
+  dropping by = dropping_of(own, query);
+  float scale = remaining_scale(own);
+  float total = ((const float *)own->tensors[TOTALS].data)[query];
+  lk_real dot = {0};
+  for (size_t i = 0; i < width; i += LK_LANES) {
+    lk_real probabilities = lk_real_exp(lk_load(scores, i, LK_LANES) * scale - total);
+    lk_real used = kind.drops ? kept(by, i, probabilities * own->amends) : probabilities;
+    lk_real products = used * lk_load(dweights, i, LK_LANES);
+    lk_store(scores, i, LK_LANES, probabilities);
+    lk_store(weights, i, LK_LANES, used);
+    lk_store(dweights, i, LK_LANES, products);
+    dot += products;
+  }
+  return lk_lane_sum(dot);
+}
+
+LK_INLINE void differentiate_scores(const head *own, const block_plan *block, size_t first,
+                                    variant kind) {
+  float scale = (float)own->kernel->cpu.attrs.scale;
+  float dots[MOST_BLOCK_ROWS];
+  size_t widths[MOST_BLOCK_ROWS];
+  for (size_t row = 0; row < block->rows; row++) {
+    widths[row] = hide_scores(own, first + row, room_row(own, ROOM_SCORES, row, false));
+    fill_with_zeros(room_row(own, ROOM_DWEIGHTS, row, false), block->keys, widths[row]);
+  }
+  for (size_t row = 0; row < block->rows; row++) {
+    prefetch_next_head(own, first + row);
+    dots[row] = weigh_again(own, first + row, row, widths[row], kind);
+  }
+  for (size_t row = 0; row < block->rows; row++) {
+    lk_floats probabilities = room_row(own, ROOM_SCORES, row, false);
+    lk_floats products = room_row(own, ROOM_DWEIGHTS, row, false);
+    lk_floats dscores = room_row(own, ROOM_DSCORES, row, kind.is_bf16);
+    for (size_t i = 0; i < widths[row]; i += LK_LANES) {
+      lk_real shared = lk_load(probabilities, i, LK_LANES) * dots[row];
+      lk_store(dscores, i, LK_LANES, (lk_load(products, i, LK_LANES) - shared) * scale);
+    }
+    fill_with_zeros(room_row(own, ROOM_WEIGHTS, row, kind.is_bf16), widths[row], block->keys);
+    fill_with_zeros(dscores, widths[row], block->keys);
+  }
+}
+
+LK_INLINE lk_status differentiate(const head *own, const block_plan *block, size_t first,
+                                  variant kind) {
+  char *const *rooms = own->rooms;
+  const char *dy = row_of(own, DY, first).data;
+  LK_TRY(multiply(own, block, DWEIGHTS, dy, own->tensors[V].data, rooms[ROOM_DWEIGHTS]));
+  differentiate_scores(own, block, first, kind);
+  LK_TRY(multiply(own, block, DQUERIES, rooms[ROOM_DSCORES], own->tensors[K].data,
+                  row_of(own, DQ, first).data));
+  LK_TRY(multiply(own, block, DKEYS, rooms[ROOM_DSCORES], row_of(own, Q, first).data, own->sums));
+  return multiply(own, block, DVALUES, rooms[ROOM_WEIGHTS], dy,
+                  own->sums + own->kernel->keys * features_of(own->kernel, K));
+}
+
+static void store_sums(const head *own) {
+  const float *sums = own->sums;
+  for (int tensor = DK; tensor <= DV; tensor++) {
+    size_t width = features_of(own->kernel, tensor);
+    for (size_t row = 0; row < own->kernel->keys; row++, sums += width)
+      lk_row_scale(row_of(own, tensor, row), lk_fp32(sums), width, 1);
+  }
+}
+
+/* ---- Blocks and heads ---- */
+
+LK_INLINE lk_status use_scores(const head *own, const block_plan *block, size_t first,
+                               variant kind) {
+  if (own->kernel->is_gradient) return differentiate(own, block, first, kind);
+  return attend(own, block, first, kind);
+}
+
+static lk_status run_block(const head *own, size_t first) {
+  const attention *kernel = own->kernel;
+  size_t rows = LK_MIN(kernel->queries - first, kernel->block_rows);
+  size_t keys = 0;
+  for (size_t row = 0; row < rows; row++)
+    keys = LK_MAX(keys, mask_row_of(own, first + row).reach);
+  const block_plan *block = plan_for(kernel, rows, keys);
+  LK_TRY(multiply(own, block, SCORES, row_of(own, Q, first).data, own->tensors[K].data,
+                  own->rooms[ROOM_SCORES]));
+  bool drops = kernel->operands[RANDOM_KEY] >= 0;
+  if (own->tensors[Q].is_bf16)
+    return drops ? use_scores(own, block, first, (variant){true, true})
+                 : use_scores(own, block, first, (variant){true, false});
+  return drops ? use_scores(own, block, first, (variant){false, true})
+               : use_scores(own, block, first, (variant){false, false});
+}
+
+lk_status lk_run_attention(const lk_cpu_call *call) {
+  const attention *kernel = (const attention *)call->kernel;
+  lk_range heads = lk_part_of(call, kernel->heads);
+  const char *surveyed = NULL;
   for (size_t number = heads.begin; number < heads.end; number++) {
     head own = head_at(call, number);
     head next = head_at(call, LK_MIN(number + 1, heads.end - 1));
     own.next = &next;
-    LK_TRY(run_head(&own));
-  }
-  return LK_OK;
-}
-
-/* ---- Preparing ---- */
-
-static lk_matrix top_rows(const attention *kernel, int tensor, size_t rows) {
-  const lk_value_info *info = &kernel->tensors[tensor];
-  return (lk_matrix){info->type.dtype, (int64_t)rows, info->type.shape.dims[3],
-                     info->view.strides[2], 1};
-}
-
-static lk_status create_products(attention *kernel, block *queries, int callers) {
-  lk_matrix q = top_rows(kernel, Q, queries->rows);
-  lk_matrix k = top_rows(kernel, K, queries->keys);
-  lk_matrix v = top_rows(kernel, V, queries->keys);
-  lk_matrix y = top_rows(kernel, Y, queries->rows);
-  lk_matrix scores = {LK_F32, q.rows, k.rows, (int64_t)kernel->pitch, 1};
-  lk_matrix weights = {q.dtype, q.rows, k.rows, (int64_t)kernel->pitch, 1};
-  lk_product_plan plans[PRODUCTS] = {
-      [SCORES] = {.a = q, .b = lk_transposed(k), .c = scores},
-      [MIX] = {.a = weights, .b = v, .c = y},
-      [DWEIGHTS] = {.a = y, .b = lk_transposed(v), .c = scores},
-      [DQUERIES] = {.a = weights, .b = k, .c = top_rows(kernel, DQ, queries->rows)},
-      [DKEYS] = {.a = lk_transposed(weights),
-                 .b = q,
-                 .c = {LK_F32, k.rows, k.columns, k.columns, 1},
-                 .adds = true},
-      [DVALUES] = {.a = lk_transposed(weights),
-                   .b = y,
-                   .c = {LK_F32, v.rows, v.columns, v.columns, 1},
-                   .adds = true},
-  };
-  for (int p = 0; p < PRODUCTS; p++) {
-    if (!takes_product(kernel, p)) continue;
-    if (kernel->multiplies_itself) {
-      queries->multipliers[p] = lk_multiplier_for(plans[p].a, plans[p].b, plans[p].c);
-      kernel->cpu.part_bytes =
-          LK_MAX(kernel->cpu.part_bytes, queries->multipliers[p].scratch_bytes);
-      continue;
+    size_t leader = number - number % kernel->group;
+    if (leader < heads.begin) own.sums = (float *)own.rooms[ROOM_LATER_SUMS];
+    if (number == LK_MAX(leader, heads.begin)) {
+      pack_shared_operands(&own);
+      if (kernel->is_gradient) memset(own.sums, 0, sum_count(kernel) * sizeof(float));
     }
-    plans[p].threads = 1;
-    plans[p].callers = callers;
-    LK_TRY(lk_product_create(&plans[p], &queries->products[p]));
-    kernel->cpu.part_bytes =
-        LK_MAX(kernel->cpu.part_bytes, lk_product_scratch_bytes(queries->products[p]));
-    kernel->cpu.base.is_slow |= lk_product_is_slow(queries->products[p]);
+    if (own.tensors[MASK].data != surveyed) survey_mask(&own);
+    surveyed = own.tensors[MASK].data;
+    for (size_t first = 0; first < kernel->queries; first += kernel->block_rows)
+      LK_TRY(run_block(&own, first));
+    if (kernel->is_gradient && leader >= heads.begin && number + 1 == leader + kernel->group)
+      store_sums(&own);
   }
   return LK_OK;
 }
 
-/* Returns where the last piece, the products' scratch, starts. */
-static size_t place_rooms(attention *kernel, size_t block_rows) {
-  size_t scores = block_rows * kernel->pitch;
-  size_t sizes[ROOMS] = {scores,
-                         scores,
-                         scores,
-                         scores,
-                         lk_span(&kernel->tensors[K].type.shape, 2, 4),
-                         lk_span(&kernel->tensors[V].type.shape, 2, 4)};
-  for (int k = ROOM_DWEIGHTS; !kernel->is_gradient && k < ROOM_PANELS; k++)
-    sizes[k] = 0;
-  for (int p = 0; kernel->multiplies_itself && p < DKEYS; p++) {
-    lk_lines lines = shared_operand(kernel, p, NULL);
-    if (takes_product(kernel, p))
-      sizes[ROOM_PANELS + p] =
-          lk_ceil_div(lines.count, LK_PANEL) * panel_pitch_of(lines) * LK_LANES;
+void lk_finish_attention(const lk_cpu_call *call) {
+  const attention *kernel = (const attention *)call->kernel;
+  lk_cpu_call part = *call;
+  float *sums = NULL; /* Those of the part that began the current group. */
+  for (part.part = 0; part.part < kernel->cpu.parts; part.part++) {
+    lk_range heads = lk_part_of(&part, kernel->heads);
+    if (heads.begin == heads.end) continue;
+    head own = head_at(&part, heads.begin);
+    size_t next_leader = lk_round_up(heads.begin, kernel->group);
+    if (sums && heads.begin < next_leader) {
+      lk_floats later = {own.rooms[ROOM_LATER_SUMS], false};
+      LK_EACH_VECTOR(sum_count(kernel), lk_accumulate(lk_fp32(sums), i, n, lk_load(later, i, n)));
+      own.sums = sums;
+      if (next_leader <= heads.end) store_sums(&own);
+    }
+    if (next_leader < heads.end) sums = (float *)own.rooms[ROOM_SUMS];
   }
-  for (int k = 1; k < ROOMS; k++)
-    kernel->rooms[k] =
-        kernel->rooms[k - 1] + lk_round_up(sizes[k - 1] * sizeof(float), LK_ALIGNMENT);
-  return kernel->rooms[ROOM_SCRATCH];
 }
-
-static void release(lk_cpu_kernel *cpu) {
-  attention *kernel = (attention *)cpu;
-  for (size_t b = 0; kernel->blocks && b < kernel->block_count; b++)
-    for (int p = 0; p < PRODUCTS; p++)
-      lk_product_destroy(kernel->blocks[b].products[p]);
-  free(kernel->blocks);
-}
-
-static lk_status prepare(const lk_cpu_request *request, lk_cpu_kernel *cpu) {
-  attention *kernel = (attention *)cpu;
-  kernel->is_gradient = request->node->op == &lk_op_attention_grad;
-  for (int k = 0; k < tensor_count(kernel); k++)
-    kernel->tensors[k] = *lk_operand_info(request, k);
-  kernel->multiplies_itself = lk_can_multiply(kernel->tensors[Q].type.dtype);
-  size_t queries = (size_t)kernel->tensors[Q].type.shape.dims[2];
-  size_t keys = (size_t)kernel->tensors[K].type.shape.dims[2];
-  /* Under a causal mask, short blocks waste less on the diagonal. */
-  size_t block_rows = cpu->attrs.causal && queries <= (size_t)8 * MIN_BLOCK ? MIN_BLOCK : MAX_BLOCK;
-  kernel->pitch = lk_round_up(keys, (size_t)2 * LK_LANES) + (size_t)2 * LK_LANES;
-  kernel->block_count = lk_ceil_div(queries, block_rows);
-  cpu->run = run;
-  cpu->release = release;
-  kernel->blocks = lk_calloc(kernel->block_count, sizeof *kernel->blocks);
-  LK_ALLOCATED(kernel->blocks);
-
-  for (size_t b = 0; b < kernel->block_count; b++) {
-    size_t end = LK_MIN(queries, (b + 1) * block_rows);
-    kernel->blocks[b] = (block){.first = b * block_rows,
-                                .rows = end - b * block_rows,
-                                .keys = cpu->attrs.causal ? LK_MIN(end, keys) : keys};
-    LK_TRY(create_products(kernel, &kernel->blocks[b], request->target->device.threads));
-  }
-  size_t room = place_rooms(kernel, block_rows) + cpu->part_bytes;
-  lk_cpu_split(request, cpu, head_count(kernel) * queries * keys, room);
-  return LK_OK;
-}
-
-lk_cpu_entries LK_OF_BUILD(lk_attention_entries) = {
-    {&lk_op_attention, prepare, sizeof(attention), 0},
-    {&lk_op_attention_grad, prepare, sizeof(attention), 0},
-    {0},
-};

@@ -1,8 +1,7 @@
 /* Walks memory in order, and works out each element's logical index for its draw. */
-#include "ops/cpu/vector/vector.h"
+#include "ops/cpu/vector/draws.h"
 
 #include "ops/walk.h"
-#include "runtime/random.h"
 
 enum { IN, KEY, OUT };
 enum { MEMORY, LOGICAL };
@@ -23,11 +22,7 @@ typedef struct mask {
 static void drop_run(lk_floats out, lk_floats in, size_t length, mask by) {
   lk_bits offsets = lk_lane_numbers() * (uint32_t)by.stride;
   LK_EACH_VECTOR(length, {
-    uint64_t first = by.index + i * by.stride;
-    lk_bits low = offsets + (uint32_t)first;
-    lk_bits high = (uint32_t)(first >> 32) - (lk_bits)(low < offsets); /* True is -1: a carry. */
-    lk_bits draw;
-    LK_RANDOM32(draw, by.key, low, high);
+    lk_bits draw = lk_draws_at(by.key, by.index + i * by.stride, offsets);
     lk_real kept = lk_pick(draw < by.threshold, lk_splat(0), lk_load(in, i, n) * by.scale);
     if (by.draws)
       kept = __builtin_convertvector(draw >> LK_SPARE_DRAW_BITS, lk_real) * LK_DRAW_UNIT;
