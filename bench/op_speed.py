@@ -10,9 +10,12 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
+import onnx.parser
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.utils.rnn import pad_sequence
 
 from harness import table_head, table_row, write_case
 from op_profile import traced
@@ -59,7 +62,54 @@ OPS: dict[str, tuple[tuple[int, ...], Callable[[Tensor], Tensor]]] = {
     "group norm": (IMAGES, lambda x: F.group_norm(x, 8)),
     "bilinear resize": (IMAGES, lambda x: F.interpolate(x, scale_factor=2, mode="bilinear")),
     "nearest resize": (IMAGES, lambda x: F.interpolate(x, scale_factor=2)),
+    "abs": (ROWS, torch.abs),
+    "round": (ROWS, torch.round),
+    "square": (ROWS, lambda x: x**2),
+    "reciprocal root": (ROWS, torch.rsqrt),
+    "maximum": (ROWS, lambda x: torch.maximum(x, x[:, :1])),
+    "sign": (ROWS, torch.sign),
+    "tan": (ROWS, torch.tan),
+    "leaky relu": (ROWS, F.leaky_relu),
+    "relu6": (ROWS, F.relu6),
+    "selu": (ROWS, F.selu),
+    "silu": (ROWS, F.silu),
+    "mish": (ROWS, F.mish),
+    "hard sigmoid": (ROWS, F.hardsigmoid),
+    "hard swish": (ROWS, F.hardswish),
+    "log sigmoid": (ROWS, F.logsigmoid),
+    "glu": (ROWS, F.glu),
+    "softmax of channels": (IMAGES, lambda x: x.softmax(1)),
+    "log softmax of channels": (IMAGES, lambda x: x.log_softmax(1)),
+    "log sum exp": (ROWS, lambda x: x.logsumexp(1, keepdim=True)),
+    "min": (ROWS, lambda x: x.amin(1, keepdim=True)),
+    "product": (ROWS, lambda x: x.prod(1, keepdim=True)),
+    "variance": (ROWS, lambda x: x.var(1, keepdim=True)),
+    "L2 norm": (ROWS, lambda x: x.norm(dim=1, keepdim=True)),
+    "normalize": (ROWS, F.normalize),
+    "argmax of channels": (IMAGES, lambda x: x.argmax(1).float()),
+    "cumsum of a middle axis": (IMAGES, lambda x: x.cumsum(2)),
+    "sort": (ROWS, lambda x: x.sort(1)[0]),
+    "gather elements": (ROWS, lambda x: x.gather(1, (x * 2000).long())),
+    "scatter add": (ROWS, lambda x: x.scatter_add(1, (x * 2000).long(), x)),
+    "triangle": (IMAGES, torch.tril),
+    "roll": (IMAGES, lambda x: x.roll(3, 2)),
+    "repeat": (ROWS, lambda x: x.repeat(1, 2)),
+    "reflection pad": (IMAGES, lambda x: F.pad(x, [1, 1, 1, 1], "reflect")),
+    "pixel shuffle": (IMAGES, lambda x: F.pixel_shuffle(x, 2)),
+    "unfold": (IMAGES, lambda x: F.unfold(x, 3, stride=2)),
+    "adaptive pool": (IMAGES, lambda x: F.adaptive_avg_pool2d(x, 8)),
+    "instance norm": (IMAGES, F.instance_norm),
+    "local response norm": (IMAGES, lambda x: F.local_response_norm(x, 5)),
+    "bicubic resize": (IMAGES, lambda x: F.interpolate(x, scale_factor=2, mode="bicubic")),
+    "grid sample": (IMAGES, lambda x: F.grid_sample(x, x[:, :2].permute(0, 2, 3, 1) - 1)),
 }
+# These take other branches below 0, on either side.
+SIGNED = {"softplus", "elu", "selu", "relu", "relu6", "leaky relu", "gelu", "silu", "mish", "sign"}
+
+
+def input_of(name: str) -> Tensor:
+    shape = OPS[name][0]
+    return torch.randn(shape) if name in SIGNED else torch.rand(shape) + 0.5
 
 
 class Op(nn.Module):
@@ -93,20 +143,56 @@ def pytorch_ms(function: Callable[[Tensor], Tensor], x: Tensor) -> float:
     return 1e3 * best
 
 
+def lockstep_ms(train: list[object], batch: int) -> float:
+    costs = traced([*train, "--batch", batch], steps=8)
+    return sum(cost.ms for cost in costs if "/op/" in cost.node)
+
+
+def time_op(name: str, folder: Path) -> tuple[float, float]:
+    """Returns Lockstep's time and PyTorch's."""
+    function, x = OPS[name][1], input_of(name)
+    train = write_case(folder, Around(function), [x], torch.zeros(len(x), dtype=torch.int64))
+    return lockstep_ms(train, len(x)), pytorch_ms(function, x)
+
+
+PADDING_MODEL = """
+<ir_version: 9, opset_import: ["": 20, "lockstep": 1]>
+padding (float[T, 64] x, int64[M] "x.offsets") => (float[N, 2] scores)
+<float filler = {0}, int64[2] axes = {1, 2}, int64[1] last = {1}, float[1, 2] weight = {1, -1}> {
+  ["/op/pad"] padded = lockstep.sequence_pad<length = 64>(x, "x.offsets", filler)
+  means = ReduceMean<keepdims = 0>(padded, axes)
+  column = Unsqueeze(means, last)
+  scores = MatMul(column, weight)
+}
+"""
+
+
+def time_sequence_pad(folder: Path) -> tuple[float, float]:
+    """No exporter writes this op. PyTorch gets the sequences already split."""
+    lengths = [1 + i * 7 % 64 for i in range(1024)]
+    x = torch.rand(sum(lengths), 64)
+    arrays = {"x": x.numpy(), "x.offsets": np.cumsum([0, *lengths])}
+    for name, array in (arrays | {"label": np.zeros(len(lengths), np.int64)}).items():
+        np.save(folder / f"{name}.npy", array)
+    onnx.save(onnx.parser.parse_model(PADDING_MODEL), folder / "model.onnx")
+    train: list[object] = ["train", folder / "model.onnx", "--data", folder]
+    sequences = list(x.split(lengths))  # type: ignore[no-untyped-call]
+    return (
+        lockstep_ms([*train, "--loss", "cross-entropy"], len(lengths)),
+        pytorch_ms(lambda _: pad_sequence(sequences, batch_first=True), x),
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("ops", nargs="*", default=list(OPS))
+    parser.add_argument("ops", nargs="*", default=[*OPS, "sequence pad"])
     torch.set_num_threads(1)
     table_head("Op", "ms", "Over PyTorch")
     for name in parser.parse_args().ops:
-        shape, function = OPS[name]
-        x = torch.rand(shape) + 0.5
         with tempfile.TemporaryDirectory() as scratch:
-            labels = torch.zeros(len(x), dtype=torch.int64)
-            train = write_case(Path(scratch), Around(function), [x], labels)
-            costs = traced([*train, "--batch", len(x)], steps=8)
-        ours = sum(cost.ms for cost in costs if "/op/" in cost.node)
-        table_row(name, ours, pytorch_ms(function, x) / ours)
+            folder = Path(scratch)
+            ours, theirs = time_op(name, folder) if name in OPS else time_sequence_pad(folder)
+        table_row(name, ours, theirs / ours)
 
 
 if __name__ == "__main__":

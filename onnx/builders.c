@@ -30,15 +30,14 @@ lk_value lk_filled(lk_graph *g, lk_dtype dtype, lk_shape shape, double value) {
   return lk_expand(g, lk_scalar(g, dtype, value), shape);
 }
 
-/* Both tests read x itself, so that the steps fuse into one chain. If the bounds cross, the high
- * one wins. */
 lk_value lk_clip(lk_graph *g, lk_value x, lk_value low, lk_value high) {
-  lk_value y = x;
-  if (low) {
-    lk_value is_below = lk_less(g, x, low);
-    y = lk_where(g, is_below, high ? lk_minimum(g, low, high) : low, x);
+  if (!lk_is_float(lk_dtype_of(g, x))) {
+    if (low) x = lk_maximum(g, x, low);
+    return high ? lk_minimum(g, x, high) : x;
   }
-  return high ? lk_where(g, lk_less(g, high, x), high, y) : y;
+  if (!low) low = lk_number(g, x, -INFINITY);
+  if (!high) high = lk_number(g, x, INFINITY);
+  return lk_emit(g, &lk_op_clip, NULL, LK_INPUTS(x, low, high));
 }
 
 lk_value lk_clip_to(lk_graph *g, lk_value x, double low, double high) {

@@ -14,18 +14,10 @@ static lk_status lower_function(const lk_onnx_call *call) {
 
 #define FUNCTION(name) static lk_value name(lk_graph *g, lk_value x, const Pb__Node *node)
 
-/* exp(x) - 1, without cancellation near 0. */
-static lk_value exp_minus_one(lk_graph *g, lk_value x) {
-  lk_value ratio = lk_tanh(g, lk_scale(g, x, 0.5));
-  return lk_mul(g, ratio, lk_shift(g, lk_exp(g, x), 1));
-}
-
 /* x where it is positive, and else alpha * (exp(x / width) - 1). */
 static lk_value exponential_unit(lk_graph *g, lk_value x, double alpha, double width) {
-  lk_value is_positive = lk_less(g, lk_number(g, x, 0), x);
-  lk_value negative_part = lk_where(g, is_positive, lk_number(g, x, 0), x);
-  lk_value curve = lk_scale(g, exp_minus_one(g, lk_scale(g, negative_part, 1 / width)), alpha);
-  return lk_where(g, is_positive, x, curve);
+  lk_value depth = lk_number(g, x, alpha);
+  return lk_emit(g, &lk_op_elu, NULL, LK_INPUTS(x, depth, lk_number(g, x, 1 / width)));
 }
 
 FUNCTION(elu) {
@@ -43,6 +35,8 @@ FUNCTION(selu) {
 }
 
 static lk_value leak(lk_graph *g, lk_value x, lk_value slope) {
+  if (lk_is_float(lk_dtype_of(g, x)))
+    return lk_emit(g, &lk_op_leaky_relu, NULL, LK_INPUTS(x, slope));
   lk_value is_positive = lk_less(g, lk_number(g, x, 0), x);
   return lk_where(g, is_positive, x, lk_mul(g, x, slope));
 }
@@ -76,10 +70,8 @@ FUNCTION(swish) {
   return lk_mul(g, x, lk_sigmoid(g, lk_scale(g, x, lk_real_attribute(node, "alpha", 1))));
 }
 
-/* A maximum, unlike ReLU, has the slope of 1/2 at 0 that this needs. */
 FUNCTION(softplus) {
-  lk_value tail = lk_log1p(g, lk_exp(g, lk_neg(g, lk_abs(g, x))));
-  return lk_add(g, lk_maximum(g, x, lk_number(g, x, 0)), tail);
+  return lk_emit(g, &lk_op_softplus, NULL, LK_INPUTS(x));
 }
 
 FUNCTION(mish) {
@@ -101,13 +93,11 @@ FUNCTION(shrink) {
   return lk_where(g, is_below, lk_shift(g, real, bias), otherwise);
 }
 
-/* What is neither above nor below 0 is 0 or NaN, and is its own sign. */
 FUNCTION(sign) {
-  lk_value is_positive = lk_less(g, lk_number(g, x, 0), x);
+  if (lk_is_float(lk_dtype_of(g, x))) return lk_emit(g, &lk_op_sign, NULL, LK_INPUTS(x));
   lk_value is_negative = lk_is_negative(g, x);
-  lk_value rest = lk_detach(g, x);
-  rest = lk_where(g, is_negative, lk_number(g, x, -1), rest);
-  return lk_where(g, is_positive, lk_number(g, x, 1), rest);
+  lk_value at_most_one = lk_minimum(g, x, lk_number(g, x, 1));
+  return lk_where(g, is_negative, lk_number(g, x, -1), at_most_one);
 }
 
 FUNCTION(ceiling) {

@@ -105,7 +105,9 @@ static lk_value pooled(lk_graph *g, const pooling *pool, lk_value x) {
   }
   lk_value y = lk_move_axis(g, x, 1, -1);
   for (int axis = pool->window.rank - 1; axis >= 0; axis--) {
-    y = pool_axis(g, pool->op, y, 1 + axis, &pool->window.axes[axis], pool->counts[axis]);
+    const lk_slide *slide = &pool->window.axes[axis];
+    if (slide->size == 1 && slide->stride == 1 && !slide->before && !slide->after) continue;
+    y = pool_axis(g, pool->op, y, 1 + axis, slide, pool->counts[axis]);
     if (pool->op != &lk_op_max_pool) y = redivide(g, pool, y, axis, lk_dim(g, x, 2 + axis));
   }
   return lk_move_axis(g, y, -1, 1);

@@ -100,7 +100,7 @@ REDUCTION(log_sum) {
 
 /* What to subtract before exp(), so that it cannot overflow: the maximum, where that is finite. */
 REDUCTION(safe_offset) {
-  lk_value top = largest(g, lk_detach(g, x), over);
+  lk_value top = lk_detach(g, largest(g, x, over));
   lk_value size = lk_abs(g, top);
   lk_value is_finite = lk_less(g, size, lk_number(g, top, INFINITY));
   return lk_where(g, is_finite, top, lk_number(g, top, 0));
@@ -132,11 +132,13 @@ static lk_status lower_reduce(const lk_onnx_call *call) {
 
 /* ---- Softmax's kin ---- */
 
+/* Each reader of the difference has its own, so that it is never stored. */
 lk_value lk_log_softmax(lk_graph *g, lk_value x, int axis) {
   lk_attrs over = {.axis_count = 1, .axes = {axis}};
   lk_value wide = lk_widened(g, x);
-  lk_value shifted = lk_sub(g, wide, safe_offset(g, wide, &over));
-  lk_value y = lk_sub(g, shifted, log_sum(g, lk_exp(g, shifted), &over));
+  lk_value offset = safe_offset(g, wide, &over);
+  lk_value total = log_sum(g, lk_exp(g, lk_sub(g, wide, offset)), &over);
+  lk_value y = lk_sub(g, lk_sub(g, wide, offset), total);
   return lk_cast(g, y, lk_dtype_of(g, x));
 }
 
@@ -220,18 +222,6 @@ static lk_status lower_top_k(const lk_onnx_call *call) {
 
 /* ---- Running sums and products ---- */
 
-/* Each round joins every element with the one `reach` before it, so log2(n) rounds cover all. */
-static lk_value scan(lk_graph *g, const lk_op_def *op, lk_value x, int axis) {
-  int64_t count = lk_dim(g, x, axis);
-  for (int64_t reach = 1; reach < count; reach *= 2) {
-    lk_value done = lk_slice(g, x, axis, 0, reach, 1);
-    lk_value earlier = lk_slice(g, x, axis, 0, count - reach, 1);
-    lk_value later = lk_slice(g, x, axis, reach, count, 1);
-    x = lk_concat(g, LK_INPUTS(done, lk_emit(g, op, NULL, 2, (lk_value[]){earlier, later})), axis);
-  }
-  return x;
-}
-
 static lk_status lower_cumulative(const lk_onnx_call *call) {
   lk_graph *g = call->g;
   lk_value x = lk_widened(g, call->inputs[0]);
@@ -249,7 +239,9 @@ static lk_status lower_cumulative(const lk_onnx_call *call) {
     lk_value neutral = lk_filled(g, lk_dtype_of(g, x), first, call->op->same == &lk_op_mul);
     x = lk_concat(g, 2, (lk_value[]){neutral, lk_slice(g, x, axis, 0, -1, 1)}, axis);
   }
-  x = scan(g, call->op->same, x, axis);
+  bool has_kernel = call->op->same == &lk_op_add && lk_dtype_of(g, x) == LK_F32;
+  x = has_kernel ? lk_emit(g, &lk_op_running_sum, &(lk_attrs){.axis = axis}, LK_INPUTS(x))
+                 : lk_scan(g, call->op->same, x, axis);
   if (reverses) x = lk_slice(g, x, axis, -1, INT64_MIN, -1);
   return lk_onnx_give(call, lk_cast(g, x, lk_dtype_of(g, call->inputs[0])));
 }

@@ -59,6 +59,23 @@ static lk_value pad_from_within(lk_graph *g, lk_value x, int axis, int mode, int
   return lk_take_places(g, x, axis, count, places);
 }
 
+/* `pads` has the counts before each of the axes, and then those after. */
+static lk_value pad_with(lk_graph *g, lk_value x, lk_value fill, int count, const int *axes,
+                         const int64_t *pads) {
+  bool is_one_op = lk_dtype_of(g, x) == LK_F32 && lk_made_by(g, fill, &lk_op_constant);
+  lk_attrs attrs = {.shape = lk_shape_of(g, x)};
+  for (int i = 0; i < count; i++) {
+    int64_t before = pads[i];
+    int64_t after = pads[count + i];
+    attrs.shape.dims[axes[i]] += before + after;
+    attrs.axes[axes[i]] = (int)LK_MAX(before, 0);
+    x = is_one_op ? lk_pad_axis(g, x, axes[i], LK_MIN(before, 0), LK_MIN(after, 0), fill)
+                  : lk_pad_axis(g, x, axes[i], before, after, fill);
+  }
+  if (lk_shape_equal(&lk_info(g, x)->type.shape, &attrs.shape)) return x;
+  return lk_emit(g, &lk_op_pad, &attrs, LK_INPUTS(x, fill));
+}
+
 static lk_status lower_pad(const lk_onnx_call *call) {
   static const char *const modes[] = {"constant", "edge", "reflect", "wrap", NULL};
   lk_graph *g = call->g;
@@ -75,9 +92,6 @@ static lk_status lower_pad(const lk_onnx_call *call) {
   fill = fill && lk_size_of(g, fill) ? lk_reshape(g, fill, (lk_shape){0})
                                      : lk_number(g, x, lk_real_attribute(call->proto, "value", 0));
   bool keeps_channels = true;
-  for (int i = 0; i < count; i++)
-    keeps_channels &= axes[i] != 1 || (!pads.values[i] && !pads.values[count + i]);
-  picture image = picture_of(g, x, keeps_channels && mode != CONSTANT);
   for (int i = 0; i < count; i++) {
     int64_t before = pads.values[i];
     int64_t after = pads.values[count + i];
@@ -86,10 +100,13 @@ static lk_status lower_pad(const lk_onnx_call *call) {
     int64_t kept = lk_dim(g, x, axes[i]) + LK_MIN(before, 0) + LK_MIN(after, 0);
     LK_REQUIRE(kept >= (mode != CONSTANT && LK_MAX(before, after) > 0),
                "its pads leave too little of axis %d", axes[i]);
-    int axis = axis_in(&image, axes[i]);
-    image.value = mode == CONSTANT ? lk_pad_axis(g, image.value, axis, before, after, fill)
-                                   : pad_from_within(g, image.value, axis, mode, before, after);
+    keeps_channels &= axes[i] != 1 || (!before && !after);
   }
+  if (mode == CONSTANT) return lk_onnx_give(call, pad_with(g, x, fill, count, axes, pads.values));
+  picture image = picture_of(g, x, keeps_channels);
+  for (int i = 0; i < count; i++)
+    image.value = pad_from_within(g, image.value, axis_in(&image, axes[i]), mode, pads.values[i],
+                                  pads.values[count + i]);
   return give_picture(call, &image);
 }
 

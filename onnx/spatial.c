@@ -95,21 +95,6 @@ lk_value lk_from_image(lk_graph *g, lk_value image, int rank) {
   return lk_reshape(g, image, LK_SHAPE(LK_SAME_DIM, LK_SAME_DIM, lk_dim(g, image, 3)));
 }
 
-lk_value lk_pad_axis(lk_graph *g, lk_value x, int axis, int64_t before, int64_t after,
-                     lk_value fill) {
-  x = lk_slice(g, x, axis, LK_MAX(-before, 0), after < 0 ? after : INT64_MAX, 1);
-  if (before <= 0 && after <= 0) return x;
-  lk_shape border = lk_shape_of(g, x);
-  lk_value parts[3];
-  int count = 0;
-  border.dims[axis] = before;
-  if (before > 0) parts[count++] = lk_expand(g, fill, border);
-  parts[count++] = x;
-  border.dims[axis] = after;
-  if (after > 0) parts[count++] = lk_expand(g, fill, border);
-  return lk_concat(g, count, parts, axis);
-}
-
 int64_t *lk_new_places(lk_graph *g, int64_t rows, int64_t columns) {
   if (columns > 0 && rows > LK_MAX_PLACES / columns)
     lk_graph_fail(g, lk_fail(LK_UNSUPPORTED, "node '%s' reads more than %d positions of one axis",

@@ -47,10 +47,6 @@ lk_window lk_planar_window(const lk_onnx_window *window);
 lk_value lk_as_image(lk_graph *g, lk_value x);
 lk_value lk_from_image(lk_graph *g, lk_value image, int rank);
 
-/* Adds cells that hold the scalar `fill` at both ends of an axis. A negative count crops. */
-lk_value lk_pad_axis(lk_graph *g, lk_value x, int axis, int64_t before, int64_t after,
-                     lk_value fill);
-
 /* Room for rows * columns positions, or NULL after an error. */
 int64_t *lk_new_places(lk_graph *g, int64_t rows, int64_t columns);
 

@@ -14,6 +14,7 @@
   X(abs) X(floor) X(round) X(sin) X(cos) X(asin) X(acos) X(atan) X(log1p) X(maximum) X(minimum) \
   X(floor_divide) X(fmod) X(bit_and) X(bit_or) X(bit_xor) X(detach) \
   X(silu) X(hard_swish) X(silu_grad) X(hard_swish_grad) \
+  X(clip) X(leaky_relu) X(elu) X(softplus) X(sign) \
   X(binary_cross_entropy) X(relu_grad) X(gelu_grad) X(gelu_tanh_grad) X(chain) \
   /* views.c, indexing.c, reduce.c */ \
   X(reshape) X(transpose) X(slice) X(expand) X(squeeze) \
@@ -22,8 +23,8 @@
   X(sequence_pad) X(sequence_unpad) X(sequence_pool) X(sequence_lengths) X(sequence_offsets) \
   X(lod_reset) X(check_offsets) X(add_up_lengths) X(pad_rows) X(unpad_rows) X(spread_rows) \
   X(pool_rows) \
-  /* links.c, ranking.c, similarity.c */ \
-  X(link_indices) X(top_k) X(cosine_similarity) \
+  /* links.c, pad.c, ranking.c, running_sum.c, similarity.c */ \
+  X(link_indices) X(pad) X(top_k) X(running_sum) X(cosine_similarity) \
   /* matmul.c, conv.c, pool.c */ \
   X(matmul) X(gemm) X(conv) X(conv_input_grad) X(conv_filter_grad) \
   X(max_pool) X(max_pool_grad) X(average_pool) X(average_pool_grad) \
@@ -92,6 +93,11 @@ lk_value lk_move_axis(lk_graph *g, lk_value x, int from, int to);
 lk_value lk_flatten(lk_graph *g, lk_value x, int axis);
 /* Reshapes a vector so that it broadcasts along axis 1 of a tensor of rank `rank`. */
 lk_value lk_per_channel(lk_graph *g, lk_value vector, int rank);
+/* Adds cells that hold the scalar `fill` at both ends of an axis. A negative count crops. */
+lk_value lk_pad_axis(lk_graph *g, lk_value x, int axis, int64_t before, int64_t after,
+                     lk_value fill);
+/* Each element joined with all those before it on an axis, by an associative pointwise op. */
+lk_value lk_scan(lk_graph *g, const lk_op_def *join, lk_value x, int axis);
 lk_value lk_gemm(lk_graph *g, lk_value a, bool transpose_a, lk_value b, bool transpose_b);
 /* lk_all_reduce() by sum, for any dtype. Integers are exact up to 2^53. */
 lk_value lk_sum_over_replicas(lk_graph *g, lk_value x);

@@ -250,6 +250,14 @@ UNARY(gelu, GELU, float_infer, lk_gelu_grad)
 UNARY(gelu_tanh, GELU_TANH, float_infer, lk_gelu_tanh_grad)
 POINTWISE(silu, 1, SILU, float_infer, lk_silu_grad)
 POINTWISE(hard_swish, 1, HARD_SWISH, float_infer, lk_hard_swish_grad)
+POINTWISE(softplus, 1, SOFTPLUS, float_infer, lk_softplus_grad)
+POINTWISE(sign, 1, SIGN, float_infer, lk_flat_grad)
+/* (x, low, high) */
+POINTWISE(clip, 3, CLIP, float_infer, lk_clip_grad)
+/* (x, the slope below 0) */
+POINTWISE(leaky_relu, 2, LEAKY_RELU, float_infer, lk_leaky_relu_grad)
+/* (x, depth, rate): x where it is positive, and else depth * (exp(rate * x) - 1). */
+POINTWISE(elu, 3, ELU, float_infer, lk_elu_grad)
 POINTWISE(where, 3, WHERE, where_infer, lk_where_grad)
 /* (x, limit, levels) */
 POINTWISE(round_to_levels, 3, ROUND_TO_LEVELS, float_infer, lk_straight_through_grad)

@@ -96,6 +96,38 @@ GRADIENT(hard_swish) {
   dx[0] = lk_emit(g, &lk_op_hard_swish_grad, NULL, LK_INPUTS(node->inputs[0], dy));
 }
 
+GRADIENT(softplus) {
+  dx[0] = lk_mul(g, dy, lk_sigmoid(g, node->inputs[0]));
+}
+
+/* At a bound it goes to x. */
+GRADIENT(clip) {
+  lk_value x = node->inputs[0];
+  lk_value low = node->inputs[1];
+  lk_value high = node->inputs[2];
+  lk_value zero = lk_number(g, dy, 0);
+  lk_value unless_below = lk_where(g, lk_less(g, x, low), zero, dy);
+  dx[0] = lk_where(g, lk_less(g, high, x), zero, unless_below);
+  lk_value if_below = lk_where(g, lk_less(g, x, low), dy, zero);
+  dx[1] = lk_where(g, lk_less(g, high, low), zero, if_below);
+  dx[2] = lk_where(g, lk_less(g, high, lk_maximum(g, x, low)), dy, zero);
+}
+
+GRADIENT(leaky_relu) {
+  lk_value zero = lk_number(g, dy, 0);
+  lk_value is_positive = lk_less(g, zero, node->inputs[0]);
+  dx[0] = lk_where(g, is_positive, dy, lk_mul(g, dy, node->inputs[1]));
+  dx[1] = lk_where(g, is_positive, zero, lk_mul(g, dy, node->inputs[0]));
+}
+
+/* The depth and the rate are constants. */
+GRADIENT(elu) {
+  lk_value is_positive = lk_less(g, lk_number(g, dy, 0), node->inputs[0]);
+  lk_value curve = lk_exp(g, lk_mul(g, node->inputs[0], node->inputs[2]));
+  lk_value slope = lk_mul(g, curve, lk_mul(g, node->inputs[1], node->inputs[2]));
+  dx[0] = lk_where(g, is_positive, dy, lk_mul(g, dy, slope));
+}
+
 GRADIENT(gelu) {
   dx[0] = lk_emit(g, &lk_op_gelu_grad, NULL, LK_INPUTS(node->inputs[0], dy));
 }

@@ -203,6 +203,8 @@ void lk_convert(void *to, lk_dtype to_dtype, const void *from, lk_dtype from_dty
     convert_reals(to, LK_BF16, from, LK_F32, count);
   } else if (to_dtype == LK_F32 && from_dtype == LK_BF16) {
     convert_reals(to, LK_F32, from, LK_BF16, count);
+  } else if (to_dtype == LK_I64 && from_dtype == LK_F32) {
+    convert_reals(to, LK_I64, from, LK_F32, count);
   } else if (lk_is_float(from_dtype) || (from_dtype == LK_U64 && lk_is_float(to_dtype))) {
     convert_reals(to, to_dtype, from, from_dtype, count);
   } else {

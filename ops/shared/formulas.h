@@ -4,8 +4,8 @@
  *   LK_REAL(x)              a scalar as an lk_real
  *   LK_PICK(test, yes, no)  a choice, where `test` compares lk_reals
  *   LK_INLINE               what to put before each function
- *   lk_real_NAME            for exp, log, log1p, sqrt, pow, erf, tanh, sin, cos, asin, acos, atan,
- *                           abs, floor, round (half to even), fmod and copysign
+ *   lk_real_NAME            for exp, expm1, log, log1p, sqrt, pow, erf, tanh, sin, cos, asin, acos,
+ *                           atan, abs, floor, round (half to even), fmod and copysign
  */
 #ifndef LK_OPS_SHARED_FORMULAS_H
 #define LK_OPS_SHARED_FORMULAS_H
@@ -19,6 +19,12 @@ LK_INLINE lk_real lk_real_relu(lk_real x) {
 
 LK_INLINE lk_real lk_real_relu_grad(lk_real y, lk_real dy) {
   return LK_PICK(y <= LK_REAL(0), LK_REAL(0), dy);
+}
+
+/* NaN passes. If the bounds cross, the high one wins. */
+LK_INLINE lk_real lk_real_clip(lk_real x, lk_real low, lk_real high) {
+  lk_real raised = LK_PICK(x < low, low, x);
+  return LK_PICK(raised > high, high, raised);
 }
 
 /* NaN if either is. */

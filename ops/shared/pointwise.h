@@ -41,6 +41,11 @@
   X(FLOOR_DIVIDE, lk_real_floor_divide(a, b)) \
   X(ROUND_TO_LEVELS, lk_real_round_to_levels(a, b, c)) \
   X(RELU, lk_real_relu(a)) \
+  X(CLIP, lk_real_clip(a, b, c)) \
+  X(LEAKY_RELU, LK_PICK(a > LK_REAL(0), a, a * b)) \
+  X(ELU, LK_PICK(a > LK_REAL(0), a, b * lk_real_expm1(a * c))) \
+  X(SOFTPLUS, lk_real_softplus(a)) \
+  X(SIGN, LK_PICK(a > LK_REAL(0), LK_REAL(1), LK_PICK(a < LK_REAL(0), LK_REAL(-1), a))) \
   X(GELU, a * lk_real_normal_cdf(a)) \
   X(GELU_TANH, a * lk_real_gelu_gate(a)) \
   X(SILU, a * lk_real_sigmoid(a)) \

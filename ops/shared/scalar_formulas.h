@@ -14,6 +14,7 @@ typedef LK_REAL_TYPE lk_real;
 #define LK_PICK(test, yes, no) ((test) ? (yes) : (no))
 #define LK_INLINE static inline
 #define lk_real_exp exp
+#define lk_real_expm1 expm1
 #define lk_real_log log
 #define lk_real_log1p log1p
 #define lk_real_sqrt sqrt

@@ -11,15 +11,17 @@ static lk_status run_forward(const lk_cpu_call *call) {
     lk_floats x = lk_row_of(call, X, row);
     lk_floats y = lk_row_of(call, Y, row);
     float mean = call->kernel->attrs.uncentred ? 0 : lk_row_sum(x, width) / (float)width;
-    lk_real squares = {0};
+    lk_turns squares = {0};
     LK_EACH_VECTOR(width, {
       lk_real centred = lk_first_lanes(lk_load(x, i, n) - mean, n, 0);
-      squares += centred * centred;
+      lk_fetch_early(y, i);
+      lk_add_in_turn(&squares, centred * centred);
     });
     float inverse =
-        1 / sqrtf(lk_lane_sum(squares) / (float)width + (float)call->kernel->attrs.epsilon);
+        1 / sqrtf(lk_sum_of_turns(squares) / (float)width + (float)call->kernel->attrs.epsilon);
     LK_EACH_VECTOR(width, {
       lk_real standard = (lk_load(x, i, n) - mean) * inverse;
+      lk_fetch_early(x, width + i);
       lk_real shift = bias.data ? lk_load(bias, i, n) : lk_splat(0);
       lk_store(y, i, n, standard * lk_load(scale, i, n) + shift);
     });

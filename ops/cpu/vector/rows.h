@@ -30,12 +30,34 @@ LK_INLINE lk_floats lk_row_of(const lk_cpu_call *call, int operand, size_t row) 
   return lk_skip(lk_operand(call, operand), (int64_t)(row * lk_row_width(call)));
 }
 
+/* Four partial results that take turns, so that a step need not wait for the one before. */
+typedef struct lk_turns {
+  lk_real next, second, third, last;
+} lk_turns;
+
+LK_INLINE void lk_add_in_turn(lk_turns *sums, lk_real values) {
+  *sums = (lk_turns){sums->second, sums->third, sums->last, sums->next + values};
+}
+
+LK_INLINE float lk_sum_of_turns(lk_turns sums) {
+  return lk_lane_sum((sums.next + sums.second) + (sums.third + sums.last));
+}
+
+LK_INLINE void lk_compare_in_turn(lk_turns *best, lk_real values) {
+  *best = (lk_turns){best->second, best->third, best->last, lk_larger(values, best->next)};
+}
+
+LK_INLINE float lk_max_of_turns(lk_turns best) {
+  return lk_lane_max(
+      lk_larger(lk_larger(best.next, best.second), lk_larger(best.third, best.last)));
+}
+
 /* Passes over NaN, which shows in the exponentials that follow. */
 LK_INLINE float lk_row_max(lk_floats x, size_t width) {
-  lk_real largest = lk_splat(-INFINITY);
-  LK_EACH_VECTOR(width,
-                 largest = lk_larger(lk_first_lanes(lk_load(x, i, n), n, -INFINITY), largest));
-  return lk_lane_max(largest);
+  const lk_real lowest = lk_splat(-INFINITY);
+  lk_turns best = {lowest, lowest, lowest, lowest};
+  LK_EACH_VECTOR(width, lk_compare_in_turn(&best, lk_first_lanes(lk_load(x, i, n), n, -INFINITY)));
+  return lk_max_of_turns(best);
 }
 
 /* Returns the sum of exp(scale * (x - largest)), and writes the terms to `terms` unless it is NULL.
@@ -51,15 +73,15 @@ LK_INLINE float lk_row_exp(lk_floats x, size_t width, float scale, float largest
 }
 
 LK_INLINE float lk_row_dot(lk_floats a, lk_floats b, size_t width) {
-  lk_real sum = {0};
-  LK_EACH_VECTOR(width, sum += lk_load(a, i, n) * lk_load(b, i, n));
-  return lk_lane_sum(sum);
+  lk_turns sums = {0};
+  LK_EACH_VECTOR(width, lk_add_in_turn(&sums, lk_load(a, i, n) * lk_load(b, i, n)));
+  return lk_sum_of_turns(sums);
 }
 
 LK_INLINE float lk_row_sum(lk_floats x, size_t width) {
-  lk_real sum = {0};
-  LK_EACH_VECTOR(width, sum += lk_load(x, i, n));
-  return lk_lane_sum(sum);
+  lk_turns sums = {0};
+  LK_EACH_VECTOR(width, lk_add_in_turn(&sums, lk_load(x, i, n)));
+  return lk_sum_of_turns(sums);
 }
 
 LK_INLINE void lk_row_scale(lk_floats to, lk_floats from, size_t width, float factor) {

@@ -1,6 +1,6 @@
 /* Sums and maxima over any axes of a dense tensor. Long sums are cut into short fp32 runs, whose
  * totals are then added, so that their error does not grow with their length. */
-#include "ops/cpu/vector/vector.h"
+#include "ops/cpu/vector/rows.h"
 
 #include "ops/walk.h"
 
@@ -91,28 +91,29 @@ static lk_status sum_across_lines(const lk_cpu_call *call) {
 LK_INLINE double sum_line(lk_floats line, size_t length, bool squares) {
   double total = 0;
   for (size_t begin = 0; begin < length; begin += BAND) {
-    lk_real recent = {0};
+    lk_turns recent = {0};
     LK_EACH_VECTOR(LK_MIN(BAND, length - begin), {
       lk_real values = lk_load(line, begin + i, n);
-      recent += squares ? values * values : values;
+      lk_add_in_turn(&recent, squares ? values * values : values);
     });
-    total += lk_lane_sum(recent);
+    total += lk_sum_of_turns(recent);
   }
   return total;
 }
 
 static float max_of_lines(const sum *kernel, lk_floats first) {
-  lk_real largest = lk_splat(-INFINITY);
-  lk_mask saw_nan = {0};
+  const lk_real lowest = lk_splat(-INFINITY);
+  lk_turns best = {lowest, lowest, lowest, lowest};
+  lk_bits carries = {0}; /* Only a NaN carries into the top bit. */
   for (size_t line = 0; line < lk_elements(&kernel->of.summed); line++) {
     lk_floats from = line_at(kernel, first, line);
     LK_EACH_VECTOR(kernel->of.length, {
       lk_real values = lk_first_lanes(lk_load(from, i, n), n, -INFINITY);
-      largest = lk_larger(values, largest);
-      saw_nan |= lk_is_nan(values);
+      lk_compare_in_turn(&best, values);
+      carries |= (lk_bits)lk_real_abs(values) + 0x007FFFFFU;
     });
   }
-  return lk_any_lane(saw_nan) ? NAN : lk_lane_max(largest);
+  return lk_any_lane((lk_mask)carries < 0) ? NAN : lk_max_of_turns(best);
 }
 
 static lk_status sum_along_lines(const lk_cpu_call *call) {

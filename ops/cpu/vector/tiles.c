@@ -4,7 +4,7 @@
 
 #include <stdalign.h>
 
-enum { TILE = 1024, REGISTERS = LK_CHAIN_INPUTS + LK_CHAIN_STEPS };
+enum { TILE = 1024, TURNED_AHEAD = 64, REGISTERS = LK_CHAIN_INPUTS + LK_CHAIN_STEPS };
 
 /* Rows of contiguous floats: a tensor's own memory where it can be, and else a buffer. */
 typedef struct tile {
@@ -17,10 +17,11 @@ typedef struct extent {
   size_t rows, columns;
 } extent;
 
-typedef void formula_loop(tile out, const tile *in, extent size);
+/* While it works, a loop asks for as many elements of `coming`, which a later tile will touch. */
+typedef void formula_loop(tile out, const tile *in, extent size, lk_floats coming);
 
 #define LOOP(name, expression)                                                                     \
-  static void loop_##name(tile out, const tile *in, extent size) {                                 \
+  static void loop_##name(tile out, const tile *in, extent size, lk_floats coming) {               \
     const tile x = in[0], y = in[1], z = in[2];                                                    \
     for (int64_t row = 0; row < (int64_t)size.rows; row++) {                                       \
       lk_floats first = lk_skip(x.floats, row * x.row_stride);                                     \
@@ -31,6 +32,7 @@ typedef void formula_loop(tile out, const tile *in, extent size);
         lk_real a = lk_load(first, i & x.column_mask, n);                                          \
         __attribute__((unused)) lk_real b = lk_load(second, i & y.column_mask, n);                 \
         __attribute__((unused)) lk_real c = lk_load(third, i & z.column_mask, n);                  \
+        lk_fetch_early(coming, (size_t)row *size.columns + TILE + i);                              \
         lk_store(result, i, n, expression);                                                        \
       });                                                                                          \
     }                                                                                              \
@@ -65,17 +67,33 @@ static bool is_turned(lk_dtype dtype, const struct lk_walk_tensor *tensor) {
   return lk_is_float(dtype) && tensor->row_stride == 1 && tensor->column_stride > 1;
 }
 
+LK_INLINE void turn_square(lk_floats from, int64_t column_stride, extent size, float *to,
+                           size_t pitch) {
+  lk_real square[LK_LANES];
+  LK_UNROLLED
+  for (size_t x = 0; x < LK_LANES; x++) {
+    lk_floats column = lk_skip(from, x < size.columns ? (int64_t)x * column_stride : 0);
+    square[x] = lk_load(column, 0, size.rows);
+    lk_fetch_early(column, TURNED_AHEAD);
+  }
+  lk_transpose_square(square);
+  LK_UNROLLED
+  for (size_t y = 0; y < LK_LANES; y++)
+    if (y < size.rows) lk_store(lk_fp32(to), y * pitch, size.columns, square[y]);
+}
+
 static void load_turned(lk_floats from, int64_t column_stride, extent size, float *buffer) {
   for (size_t column = 0; column < size.columns; column += LK_LANES) {
-    size_t width = LK_MIN(size.columns - column, LK_LANES);
-    LK_EACH_VECTOR(size.rows, {
-      lk_real square[LK_LANES] = {0};
-      for (size_t x = 0; x < width; x++)
-        square[x] = lk_load(lk_skip(from, (int64_t)(column + x) * column_stride), i, n);
-      lk_transpose_square(square);
-      for (size_t y = 0; y < n; y++)
-        lk_store(lk_fp32(buffer), (i + y) * size.columns + column, width, square[y]);
-    });
+    for (size_t row = 0; row < size.rows; row += LK_LANES) {
+      lk_floats corner = lk_skip(from, (int64_t)column * column_stride + (int64_t)row);
+      float *to = buffer + row * size.columns + column;
+      extent rest = {LK_MIN(size.rows - row, LK_LANES), LK_MIN(size.columns - column, LK_LANES)};
+      if (rest.rows == LK_LANES && rest.columns == LK_LANES) {
+        turn_square(corner, column_stride, (extent){LK_LANES, LK_LANES}, to, size.columns);
+      } else {
+        turn_square(corner, column_stride, rest, to, size.columns);
+      }
+    }
   }
 }
 
@@ -142,10 +160,26 @@ static void run_tile(const lk_tiling *tiling, char *const *corners, extent size)
       *result = (tile){{corners[0], tiling->dtypes[0] == LK_BF16}, tensors[0].row_stride};
     tile in[] = {registers[step->operands[0]], registers[step->operands[1]],
                  registers[step->operands[2]]};
-    loops[step->formula](*result, in, size);
+    int stream = tiling->streams[s];
+    lk_floats coming = {corners[stream], tiling->dtypes[stream] == LK_BF16};
+    loops[step->formula](*result, in, size, coming);
   }
   if (!direct)
     store_tile(corners[0], tiling->dtypes[0], &tensors[0], size, buffers[LK_CHAIN_INPUTS + last]);
+}
+
+/* The first step waits for the inputs and the last for the output, and memory would be idle in
+ * between. So the steps take turns to fetch the next tile of each tensor that is one run. */
+static void choose_streams(lk_tiling *tiling) {
+  const lk_walk *walk = &tiling->walk;
+  int runs[LK_WALK_TENSORS] = {0};
+  int count = 0;
+  for (int k = 0; k < tiling->tensor_count; k++)
+    if (is_direct(tiling->dtypes[k], &walk->tensors[k]) &&
+        (walk->rows == 1 || walk->tensors[k].row_stride == (int64_t)walk->columns))
+      runs[count++] = k;
+  for (int s = 0; count && s < tiling->chain.step_count; s++)
+    tiling->streams[s] = runs[(s + 1) % count];
 }
 
 lk_tiling lk_tiling_of(const lk_chain *chain, const lk_shape *shape, int count,
@@ -163,6 +197,7 @@ lk_tiling lk_tiling_of(const lk_chain *chain, const lk_shape *shape, int count,
   size_t room = needs_buffers ? TILE : UNBUFFERED_TILE;
   tiling.tile_columns = LK_MAX(LK_MIN(tiling.walk.columns, turns ? TURNED_WIDTH : room), 1);
   tiling.tile_rows = room / tiling.tile_columns;
+  choose_streams(&tiling);
   return tiling;
 }
 

@@ -12,6 +12,7 @@ typedef struct lk_tiling {
   int tensor_count;
   lk_dtype dtypes[LK_WALK_TENSORS];
   size_t tile_rows, tile_columns;
+  int streams[LK_CHAIN_STEPS]; /* The tensor that each step fetches ahead. */
 } lk_tiling;
 
 #define lk_tiling_of LK_OF_BUILD(lk_tiling_of)

@@ -265,6 +265,13 @@ LK_INLINE lk_real lk_real_exp(lk_real x) {
   return lk_pick(x < -85.0F, lk_splat(0), result);
 }
 
+/* Near 0, where the difference would cancel, it is the series. */
+LK_INLINE lk_real lk_real_expm1(lk_real x) {
+  lk_real series = (x * (1.0F / 5040) + 1.0F / 720) * x + 1.0F / 120;
+  series = ((((series * x + 1.0F / 24) * x + 1.0F / 6) * x + 0.5F) * x + 1.0F) * x;
+  return lk_pick(lk_real_abs(x) < 0.35F, series, lk_real_exp(x) - 1.0F);
+}
+
 /* An odd function that levels off at 1 by `limit`, as x P(x^2) / Q(x^2). Each has `terms`
  * coefficients, the lowest first. */
 LK_INLINE lk_real lk_saturating_ratio(lk_real x, float limit, int terms, const float *p,
@@ -299,7 +306,6 @@ LK_INLINE lk_real lk_real_tanh(lk_real x) {
 }
 
 #define lk_real_log LK_SLEEF(log)
-#define lk_real_log1p LK_SLEEF(log1p)
 #define lk_real_pow LK_SLEEF(pow)
 #define lk_real_sin LK_SLEEF(sin)
 #define lk_real_cos LK_SLEEF(cos)
@@ -311,6 +317,20 @@ LK_INLINE lk_real lk_real_tanh(lk_real x) {
 #define lk_real_fmod LK_SLEEF_EXACT(fmod)
 #define lk_real_copysign LK_SLEEF_EXACT(copysign)
 
+/* With 1 + x = 2^k (1 + f), it is k ln 2 plus a series in f / (2 + f), within 3 ulp. */
+LK_INLINE lk_real lk_real_log1p(lk_real x) {
+  const uint32_t root_of_half = 0x3F3504F3U;
+  lk_real sum = x + 1.0F;
+  lk_mask k = (lk_mask)((lk_bits)sum - root_of_half) >> 23;
+  lk_real f = lk_pick(k == 0, x, (lk_real)((lk_bits)sum - ((lk_bits)k << 23)) - 1.0F);
+  lk_real ratio = f / (f + 2.0F);
+  lk_real square = ratio * ratio;
+  lk_real tail = (((square * (2.0F / 9) + 2.0F / 7) * square + 0.4F) * square + 2.0F / 3) * square;
+  lk_real result = __builtin_convertvector(k, lk_real) * (float)M_LN2 + (f - ratio * (f - tail));
+  lk_real edge = lk_pick(sum == 0.0F, lk_splat(-INFINITY), lk_pick(sum > 0.0F, sum, lk_splat(NAN)));
+  return lk_pick((sum > 0.0F) & (sum < INFINITY), result, edge);
+}
+
 #include "ops/shared/formulas.h"
 
 extern lk_cpu_entries LK_OF_BUILD(lk_attention_entries), LK_OF_BUILD(lk_batch_norm_entries),
@@ -319,6 +339,8 @@ extern lk_cpu_entries LK_OF_BUILD(lk_attention_entries), LK_OF_BUILD(lk_batch_no
     LK_OF_BUILD(lk_pointwise_entries), LK_OF_BUILD(lk_pool_entries),
     LK_OF_BUILD(lk_scatter_entries), LK_OF_BUILD(lk_sequence_entries),
     LK_OF_BUILD(lk_softmax_entries), LK_OF_BUILD(lk_sum_entries), LK_OF_BUILD(lk_top_k_entries),
-    LK_OF_BUILD(lk_update_entries), LK_OF_BUILD(lk_winograd_filter_entries), LK_OF_BUILD(lk_winograd_image_entries);
+    LK_OF_BUILD(lk_update_entries), LK_OF_BUILD(lk_winograd_filter_entries),
+    LK_OF_BUILD(lk_winograd_image_entries), LK_OF_BUILD(lk_pad_entries),
+    LK_OF_BUILD(lk_running_sum_entries);
 
 #endif

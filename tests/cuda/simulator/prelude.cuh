@@ -52,6 +52,7 @@ inline float __uint_as_float(unsigned bits) {
   }
 SIMULATOR_UNARY(exp)
 SIMULATOR_UNARY(log)
+SIMULATOR_UNARY(expm1)
 SIMULATOR_UNARY(log1p)
 SIMULATOR_UNARY(sqrt)
 SIMULATOR_UNARY(erf)
