@@ -5,6 +5,7 @@
  * blocked, and gets SIGUSR1 in their place, which it passes on. It stays in our process group, so
  * the terminal's input and job control reach it as ever. It unblocks all signals for the ranks. */
 #include <errno.h>
+#include <glob.h>
 #include <limits.h>
 #include <signal.h>
 #include <stdbool.h>
@@ -52,6 +53,23 @@ static _Noreturn void become_mpirun(char **words, pid_t parent, sigset_t blocked
   fail(program);
 }
 
+/* Before mpirun has started a process, it may drop a signal that it should pass on. Where the
+ * kernel does not list children, this is always true. */
+static bool has_started_any(pid_t mpirun) {
+  char pattern[64];
+  snprintf(pattern, sizeof pattern, "/proc/%d/task/*/children", (int)mpirun);
+  glob_t lists = {0};
+  bool has_any = glob(pattern, 0, NULL, &lists) != 0;
+  for (size_t i = 0; !has_any && i < lists.gl_pathc; i++) {
+    FILE *list = fopen(lists.gl_pathv[i], "re");
+    if (!list) continue;
+    has_any = fgetc(list) != EOF;
+    fclose(list);
+  }
+  globfree(&lists);
+  return has_any;
+}
+
 /* Gives the child's exit status. A second SIGINT ends the job at once. A second SIGTERM does not,
  * as with the command. */
 static int relay_signals(pid_t child, const sigset_t *awaited) {
@@ -62,7 +80,7 @@ static int relay_signals(pid_t child, const sigset_t *awaited) {
     if (number == SIGINT && is_stopping) {
       kill(child, ABORT_JOB);
     } else if (number == SIGINT || number == SIGTERM) {
-      kill(child, SIGUSR1);
+      kill(child, has_started_any(child) ? SIGUSR1 : ABORT_JOB);
       is_stopping = true;
     } else if (number == SIGUSR1 || number == SIGUSR2) {
       kill(child, number);
