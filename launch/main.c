@@ -29,7 +29,7 @@ static lk_status read_command(command *self, int count, char **words) {
   bool wants_version = strcmp(words[1], "--version") == 0;
   bool wants_man_page = strcmp(words[1], "--man-page") == 0;
   self->wants_help = wants_version || wants_man_page || strcmp(words[1], "--help") == 0 ||
-                     strcmp(words[1], "-h") == 0;
+                     strcmp(words[1], "-h") == 0 || strcmp(words[1], "help") == 0;
   if (!self->wants_help)
     return lk_error(LK_INVALID, "there is no verb '%s'%s", words[1], hint_for(NULL, words[1]));
   if (lk_world_rank(self->world) != 0) return LK_OK;

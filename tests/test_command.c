@@ -181,8 +181,16 @@ static void quiet_is_quiet_and_help_helps(void **state) {
   save_usual_job();
   assert_string_equal(lockstep_output(2, TRAIN "--quiet"), "");
   expect_contains(lockstep_output(WITHOUT_MPIRUN, "--help"), "resume");
+  expect_contains(lockstep_output(WITHOUT_MPIRUN, "help"), "resume");
   expect_contains(lockstep_output(WITHOUT_MPIRUN, "train --help"), "--clip-norm");
   expect_contains(lockstep_output(WITHOUT_MPIRUN, "--version"), lk_version());
+}
+
+static void a_rank_that_finds_no_others_does_not_train_alone(void **state) {
+  save_usual_job();
+  set_variable("OMPI_COMM_WORLD_SIZE", "2");
+  set_variable("OMPI_COMM_WORLD_LOCAL_SIZE", "2");
+  expect_failure(WITHOUT_MPIRUN, TRAIN, 2, "one of 2, but MPI finds no others");
 }
 
 int main(void) {
@@ -197,6 +205,7 @@ int main(void) {
       TEST(a_damaged_model_in_a_run_is_refused),
       TEST(predict_leaves_its_data_alone),
       TEST(quiet_is_quiet_and_help_helps),
+      TEST(a_rank_that_finds_no_others_does_not_train_alone),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -66,6 +66,18 @@ static lk_status add_transport(lk_world *world) {
   return LK_OK;
 }
 
+/* Open MPI makes a job of one out of a process whose launcher it cannot reach. */
+static lk_status require_launched_size(const lk_world *world) {
+  const char *text = getenv("OMPI_COMM_WORLD_SIZE");
+  if (!text) text = getenv("PMI_SIZE");
+  long launched = text ? strtol(text, NULL, 10) : 1;
+  LK_REQUIRE(world->size > 1 || launched <= 1,
+             "this process is one of %ld, but MPI finds no others: its launcher has ended, or is "
+             "not the mpirun of the Open MPI that Lockstep was built with",
+             launched);
+  return LK_OK;
+}
+
 static lk_status start_mpi(lk_world *world, bool is_running) {
   LK_TRY(add_transport(world));
   if (!is_running) {
@@ -78,7 +90,8 @@ static lk_status start_mpi(lk_world *world, bool is_running) {
     LK_MPI(MPI_Init_thread(NULL, NULL, MPI_THREAD_MULTIPLE, &provided));
     world->mpi->started_here = true;
   }
-  return open_communicators(world, MPI_COMM_WORLD);
+  LK_TRY(open_communicators(world, MPI_COMM_WORLD));
+  return require_launched_size(world);
 }
 
 /* There is no roll call, since the launcher's ranks are not this world's. Duplicating blocks, so a
