@@ -1,12 +1,13 @@
 /* Loads an ONNX file, trains it on as many ranks as mpirun starts, and exports it. Run again, it
- * resumes. Settings go by the names of the command's options.
- *
- * usage: train_onnx MODEL.onnx DATA RUN OUT.onnx [SETTING VALUE]... */
+ * resumes. Settings go by the names of the command's options. */
 #include <lockstep/lockstep.h>
 #include <stdio.h>
 
 int main(int argc, char **argv) {
-  if (argc < 5 || argc % 2 == 0) return 2;
+  if (argc < 5 || argc % 2 == 0) {
+    fputs("usage: train_onnx MODEL.onnx DATA RUN OUT.onnx [SETTING VALUE]...\n", stderr);
+    return 2;
+  }
   lk_world *world = NULL;
   lk_graph *model = NULL;
   lk_graph *trained = NULL;

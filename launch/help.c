@@ -107,6 +107,14 @@ static void consider(guess *self, const char *name) {
   self->distance = distance;
 }
 
+/* As learning-rate does --lr, whose description is "learning rate (default ...)". */
+static bool spells_out(const guess *self, const char *description) {
+  const char *end = strstr(description, " (");
+  char name[LONGEST_WORD + 1] = "";
+  if (end) snprintf(name, sizeof name, "%.*s", (int)(end - description), description);
+  return *name && distance_between(self->word, self->length, name) <= 1;
+}
+
 const char *hint_for(const verb *chosen, const char *word) {
   static char text[3 * LONGEST_WORD];
   guess self = {.word = word + strspn(word, "-"), .distance = 3};
@@ -114,8 +122,10 @@ const char *hint_for(const verb *chosen, const char *word) {
   if (self.length > LONGEST_WORD) self.length = LONGEST_WORD;
   struct poptOption table[MAX_OPTIONS] = {POPT_TABLEEND};
   if (chosen) list_options(chosen, table);
-  for (const struct poptOption *option = table; option->longName; option++)
+  for (const struct poptOption *option = table; option->longName; option++) {
     consider(&self, option->longName);
+    if (!self.best && spells_out(&self, option->descrip)) self.best = option->longName;
+  }
   for (const verb *each = verbs; !chosen && each->name; each++)
     consider(&self, each->name);
   if (self.best) {

@@ -118,6 +118,7 @@ check_cpp() {
   for header in "$prefix"/include/lockstep/*.h; do
     echo "#include <lockstep/$(basename "$header")>" >"$(basename "$header" .h).cpp"
   done
+  echo 'static_assert(LK_SHAPE(LK_UNKNOWN, sizeof(int32_t)).dims[1] == 4, "");' >>types.cpp
   c++ -std=c++11 $strict -fsyntax-only $($pkg_config --cflags lockstep-mpi) ./*.cpp
   c++ -std=c++14 $strict "$examples/score.cpp" -o score $($pkg_config --cflags --libs lockstep)
   prints '40 samples, loss [0-9].*' on_two ./score by-program data

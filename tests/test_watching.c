@@ -102,6 +102,7 @@ static void a_slip_gets_a_suggestion(void **state) {
       {"train m --batch-size 4", "did you mean --batch?"},
       {"train m --weight_decay=1", "did you mean --weight-decay?"},
       {"train m --epoch 4", "did you mean --epochs?"},
+      {"train m --learning-rate 1", "did you mean --lr?"},
       {"train m --colour", "see `lockstep train --help`"},
   };
   for (size_t i = 0; i < LK_COUNT(rows); i++)

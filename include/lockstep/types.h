@@ -34,9 +34,16 @@ typedef struct lk_shape {
   int64_t dims[LK_MAX_RANK];
 } lk_shape;
 
-/* LK_SHAPE(LK_UNKNOWN, 3, 32, 32). In C++, write lk_shape{4, {LK_UNKNOWN, 3, 32, 32}}. */
+/* LK_SHAPE(LK_UNKNOWN, 3, 32, 32). */
+#ifdef __cplusplus
+extern "C++" template <typename... Dims> constexpr lk_shape lk_shape_from(Dims... dims) {
+  return lk_shape{static_cast<int>(sizeof...(dims)), {static_cast<int64_t>(dims)...}};
+}
+#define LK_SHAPE(...) lk_shape_from(__VA_ARGS__)
+#else
 #define LK_SHAPE(...)                                                                              \
   ((lk_shape){(int)(sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t)), {__VA_ARGS__}})
+#endif
 
 /* A row-major array that something else owns. */
 typedef struct lk_array_view {

@@ -4,6 +4,8 @@ Under mpirun every rank runs the same script. All calls but rank() and size() ar
 rank makes them, in the same order.
 """
 
+import importlib.metadata
+
 from lockstep._models import load_weights
 from lockstep._native import Evaluation, Progress
 from lockstep._scoring import evaluate, predict
@@ -21,6 +23,8 @@ from lockstep.errors import (
     UnsupportedError,
     WriteError,
 )
+
+__version__ = importlib.metadata.version(__name__)
 
 __all__ = [
     "DivergedError",

@@ -27,6 +27,8 @@ def _table() -> dict[str, SettingInfo]:
 def _info(name: str, use: int) -> SettingInfo:
     if name not in _table():
         close = difflib.get_close_matches(name, _table(), n=1, cutoff=0.5)
+        spelled_out = f"{name.replace('_', ' ')} (".encode()  # As "learning rate (default ...)".
+        close += [key for key, info in _table().items() if info.help.startswith(spelled_out)]
         hint = f"; did you mean '{close[0]}'?" if close else ""
         raise InputError(f"there is no setting '{name}'{hint}")
     if not _table()[name].uses & use:

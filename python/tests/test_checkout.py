@@ -21,7 +21,6 @@ TUTORIAL = "quick-start.md"
 
 # Each command that stands within the text, as {}, at its smallest and with its blanks filled.
 SMALLEST = {
-    "make demo": "{}",
     "make op-reference": "{}; git diff --exit-code",
     "make install PREFIX=DIR": "{}; DIR/bin/lockstep --version",
     "make parity": "{} WORKLOADS=mlp",

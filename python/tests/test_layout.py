@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+import lockstep
 from lockstep import _arrays, _native, _trainer, errors
 from support import ROOT, shell
 
@@ -26,6 +27,10 @@ ERRORS = {
     "DIVERGED": errors.DivergedError,
 }
 DTYPES = {f"{kind.upper()}{8 * size}": f"{kind}{size}" for kind in "iuf" for size in (2, 4, 8)}
+
+
+def test_the_command_has_the_packages_version(tmp_path: Path) -> None:
+    assert shell("lockstep --version", tmp_path).startswith(f"lockstep {lockstep.__version__}\n")
 
 
 def test_the_compiler_agrees(tmp_path: Path) -> None:

@@ -86,6 +86,8 @@ def _adapted(module: nn.Module, names: list[str]) -> nn.Module:
 def _check(module: nn.Module) -> None:
     if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
         raise InputError("give the module itself, without its DataParallel wrapper")
+    if hasattr(module, "_orig_mod") or isinstance(module, torch.jit.ScriptModule):
+        raise InputError("give the module itself, from before torch.compile or torch.jit")
     for name, parameter in module.named_parameters():
         if not parameter.is_cpu or parameter.dtype != torch.float32:
             raise InputError(

@@ -78,9 +78,9 @@ def export_for_training(
                 dynamic_axes={**axes, "output": {0: "batch"}},
             )  # fmt: skip
     except Exception as error:  # nn.RMSNorm, enable_gqa, Dropout2d, ...: the types vary
-        warnings.warn(f"using the dynamo exporter, not TorchScript: {error!s:.200}", stacklevel=2)
         with torch.no_grad(), torch.random.fork_rng(), RefuseLabelSmoothing():
-            model(*example_inputs)
+            model(*example_inputs)  # If the model itself fails, no exporter is to blame.
+        warnings.warn(f"using the dynamo exporter, not TorchScript: {error!s:.200}", stacklevel=2)
         for norm in norms.values():
             norm.eval()  # dynamo cannot write training-mode BatchNorm; switched back on below
         shapes = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
