@@ -106,7 +106,7 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   set(avx512 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
   add_vector_build(avx2 -mavx2 -mfma)
   add_vector_build(avx512 ${avx512})
-  add_vector_build(avx512bf16 ${avx512} -mavx512bf16)
+  add_vector_build(avx512bf16 ${avx512} -mavx512bf16 -mamx-tile -mamx-bf16)
 endif()
 
 add_library(lockstep SHARED ${objects})

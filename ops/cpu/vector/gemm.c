@@ -66,6 +66,8 @@ static lk_status prepare(const lk_cpu_request *request, lk_cpu_kernel *cpu) {
   if (!lk_can_multiply(a->type.dtype)) return lk_no_kernel();
   kernel->a = lk_matrices_of(&a->type.shape, &a->view, cpu->attrs.transpose_a, &out->shape);
   kernel->b = lk_matrices_of(&b->type.shape, &b->view, cpu->attrs.transpose_b, &out->shape);
+  /* With AMX, oneDNN is slow only where a is transposed, as for a weight's gradient. */
+  if (lk_multiplies_with_amx(a->type.dtype) && kernel->a.column_stride == 1) return lk_no_kernel();
   size_t work = lk_elements(&out->shape) * (size_t)kernel->a.columns / LK_LANES;
   lk_cpu_split(request, cpu, work, 0);
   size_t matrices = lk_elements(&kernel->a.batch);

@@ -1,69 +1,25 @@
 /* A block of b is packed to stay in the second-level cache, and each strip of a's rows meets all
  * its panels. Meanwhile the next block's operands are prefetched, a line at a time, so that packing
  * them does not wait for memory. */
-#include "ops/cpu/vector/multiply.h"
+#include "ops/cpu/vector/multiply_block.h"
 
-enum { LINE = 64, MOST_CACHED_ROWS = 256 };
+enum { MOST_CACHED_ROWS = 256 };
 enum { PANEL_BLOCK_WORDS = 1 << 16, ROW_BLOCK_WORDS = 1 << 18 };
 enum { DEEPEST_IN_PLACE = 1024, DEEPEST_PACKED = 256 };
 
+bool lk_multiplies_with_amx(lk_dtype dtype) {
+  return dtype == LK_BF16 && lk_cpu_has_amx();
+}
+
 bool lk_can_multiply(lk_dtype dtype) {
 #ifdef __AVX512BF16__
-  return dtype == LK_F32 || !lk_cpu_has_amx();
+  return true;
 #else
   return dtype == LK_F32 && LK_LANES > 4;
 #endif
 }
 
-/* ---- Prefetching ---- */
-
-/* Runs of bytes, a stride apart. */
-typedef struct lookahead {
-  const char *run;
-  size_t done, run_bytes, runs;
-  int64_t stride;
-} lookahead;
-
-static lookahead lookahead_of(const lk_lines *lines) {
-  size_t size = lines->start.is_bf16 ? 2 : 4;
-  if (lines->depth_stride == 1)
-    return (lookahead){lines->start.data, 0, lines->depth * size, lines->count,
-                       lines->stride * (int64_t)size};
-  return (lookahead){lines->start.data, 0, lines->count * size, lines->depth,
-                     lines->depth_stride * (int64_t)size};
-}
-
-LK_INLINE void look_ahead(lookahead *own) {
-  if (own->runs == 0) return;
-  __builtin_prefetch(own->run + own->done, 0, 2);
-  own->done += LINE;
-  if (own->done < own->run_bytes + LINE - 1) return; /* A run may start within a line. */
-  own->done = 0;
-  if (--own->runs) own->run += own->stride;
-}
-
 /* ---- One strip by one panel ---- */
-
-/* Rows of floats; `start.data` may be NULL. */
-typedef struct grid {
-  lk_floats start;
-  int64_t pitch;
-} grid;
-
-static grid moved(grid own, size_t row, size_t column) {
-  if (own.start.data) own.start = lk_skip(own.start, (int64_t)row * own.pitch + (int64_t)column);
-  return own;
-}
-
-typedef struct tile {
-  const char *a;
-  size_t a_pitch; /* In bytes. */
-  const lk_real *panel;
-  size_t panel_pitch, rows, columns, words;
-  const float *bias;
-  grid addend, out;
-  lookahead *ahead;
-} tile;
 
 typedef lk_real tile_sums[LK_STRIP_ROWS][LK_PANEL_VECTORS];
 
@@ -80,35 +36,35 @@ typedef lk_real tile_sums[LK_STRIP_ROWS][LK_PANEL_VECTORS];
 LK_INLINE void add_word(tile_sums sums, const char *const *rows, size_t word, const lk_real *panel,
                         size_t height, size_t width, bool is_bf16){
     EACH_SUM(sums[y][x] = lk_add_product(sums[y][x], rows[y] + 4 * word,
-                                      panel[word * LK_PANEL_VECTORS + x], is_bf16))}
+                                         panel[word * LK_PANEL_VECTORS + x], is_bf16))}
 
 /* Spare rows repeat the tile's last, so they store what it does. */
-LK_INLINE lk_floats row_in(const tile *job, grid own, size_t y, bool is_bf16) {
+LK_INLINE lk_floats row_in(const lk_block *job, lk_grid own, size_t y, bool is_bf16) {
   own.start.is_bf16 = is_bf16;
   return lk_skip(own.start, (int64_t)(y == 0 ? 0 : LK_MIN(y, job->rows - 1)) * own.pitch);
 }
 
-LK_INLINE size_t lanes_in(const tile *job, size_t x, size_t width) {
+LK_INLINE size_t lanes_in(const lk_block *job, size_t x, size_t width) {
   return x + 1 < width ? LK_LANES : job->columns - x * LK_LANES;
 }
 
-LK_INLINE void add_addend(const tile *job, tile_sums sums, size_t height, size_t width,
+LK_INLINE void add_addend(const lk_block *job, tile_sums sums, size_t height, size_t width,
                           bool is_bf16){
     EACH_SUM(sums[y][x] +=
              lk_load(row_in(job, job -> addend, y, is_bf16), x *LK_LANES, lanes_in(job, x, width)))}
 
-LK_INLINE void store_sums(const tile *job, tile_sums sums, size_t height, size_t width,
+LK_INLINE void store_sums(const lk_block *job, tile_sums sums, size_t height, size_t width,
                           bool is_bf16){
     EACH_SUM(lk_store(row_in(job, job->out, y, is_bf16), x *LK_LANES, lanes_in(job, x, width),
                       sums[y][x]))}
 
-LK_INLINE void prefetch_tile(const tile *job, grid own, size_t height, size_t width) {
+LK_INLINE void prefetch_tile(const lk_block *job, lk_grid own, size_t height, size_t width) {
   size_t step = own.start.is_bf16 ? 2 * LK_LANES : 4 * LK_LANES;
   EACH_SUM(__builtin_prefetch(row_in(job, own, y, own.start.is_bf16).data + x * step))
 }
 
 /* `height` rows by `width` vectors cover the tile. */
-LK_INLINE void multiply_tile(const tile *job, size_t height, size_t width, bool is_bf16) {
+LK_INLINE void multiply_tile(const lk_block *job, size_t height, size_t width, bool is_bf16) {
   prefetch_tile(job, job->out, height, width);
   if (job->addend.start.data && job->addend.start.data != job->out.start.data)
     prefetch_tile(job, job->addend, height, width);
@@ -118,17 +74,17 @@ LK_INLINE void multiply_tile(const tile *job, size_t height, size_t width, bool 
   if (job->bias)
     EACH_SUM(sums[y][x] = y ? sums[0][x]
                             : lk_load(lk_fp32(job->bias), x * LK_LANES, lanes_in(job, x, width)))
-  lookahead ahead = *job->ahead;
+  lk_lookahead ahead = *job->ahead;
   size_t word = 0;
   for (; ahead.runs && word + 2 <= job->words; word += 2) {
-    look_ahead(&ahead);
+    lk_look_ahead(&ahead);
     add_word(sums, rows, word, job->panel, height, width, is_bf16);
     add_word(sums, rows, word + 1, job->panel, height, width, is_bf16);
   }
   *job->ahead = ahead;
   for (; word < job->words; word++)
     add_word(sums, rows, word, job->panel, height, width, is_bf16);
-  const tile own = *job; /* No store can change a copy. */
+  const lk_block own = *job; /* No store can change a copy. */
   if (is_bf16 && own.addend.start.data && own.addend.start.is_bf16) {
     add_addend(&own, sums, height, width, true);
   } else if (own.addend.start.data) {
@@ -141,7 +97,7 @@ LK_INLINE void multiply_tile(const tile *job, size_t height, size_t width, bool 
   }
 }
 
-LK_INLINE void multiply_strip(const tile *job, size_t height, bool is_bf16) {
+LK_INLINE void multiply_strip(const lk_block *job, size_t height, bool is_bf16) {
   size_t width = lk_ceil_div(job->columns, LK_LANES);
   if (width == LK_PANEL_VECTORS) {
     multiply_tile(job, height, LK_PANEL_VECTORS, is_bf16);
@@ -153,7 +109,7 @@ LK_INLINE void multiply_strip(const tile *job, size_t height, bool is_bf16) {
   }
 }
 
-LK_INLINE void multiply_any(const tile *job, bool is_bf16) {
+LK_INLINE void multiply_any(const lk_block *job, bool is_bf16) {
   if (job->rows > 4) {
     multiply_strip(job, LK_STRIP_ROWS, is_bf16);
   } else if (job->rows > 2) {
@@ -163,7 +119,7 @@ LK_INLINE void multiply_any(const tile *job, bool is_bf16) {
   }
 }
 
-static __attribute__((noinline)) void run_tile(const tile *job, bool is_bf16) {
+static __attribute__((noinline)) void run_tile(const lk_block *job, bool is_bf16) {
 #ifdef __AVX512BF16__
   if (is_bf16) {
     multiply_any(job, true);
@@ -175,17 +131,17 @@ static __attribute__((noinline)) void run_tile(const tile *job, bool is_bf16) {
 
 /* ---- Blocks ---- */
 
-typedef struct block {
+typedef struct position {
   size_t row, depth, column;
-} block;
+} position;
 
 /* Columns change first and rows last. Past the end, `row` is too large. */
-static block following(const lk_multiplier *plan, const lk_factors *all, block own) {
+static position following(const lk_multiplier *plan, const lk_factors *all, position own) {
   if (own.column + plan->block_columns < all->columns)
-    return (block){own.row, own.depth, own.column + plan->block_columns};
+    return (position){own.row, own.depth, own.column + plan->block_columns};
   if (own.depth + plan->block_depth < (size_t)plan->a.columns)
-    return (block){own.row, own.depth + plan->block_depth, 0};
-  return (block){own.row + plan->block_rows, 0, 0};
+    return (position){own.row, own.depth + plan->block_depth, 0};
+  return (position){own.row + plan->block_rows, 0, 0};
 }
 
 static lk_lines lines_of(lk_matrix m, const void *data, lk_range lines, lk_range depth) {
@@ -195,27 +151,38 @@ static lk_lines lines_of(lk_matrix m, const void *data, lk_range lines, lk_range
                     m.columns == 1 && m.row_stride != 1 ? 1 : m.column_stride};
 }
 
-static lk_lines rows_of(const lk_multiplier *plan, const lk_factors *all, block own) {
+static lk_lookahead lookahead_of(const lk_lines *lines) {
+  size_t size = lines->start.is_bf16 ? 2 : 4;
+  if (lines->depth_stride == 1)
+    return (lk_lookahead){lines->start.data, 0, lines->depth * size, lines->count,
+                          lines->stride * (int64_t)size};
+  return (lk_lookahead){lines->start.data, 0, lines->count * size, lines->depth,
+                        lines->depth_stride * (int64_t)size};
+}
+
+static lk_lines rows_of(const lk_multiplier *plan, const lk_factors *all, position own) {
   return lines_of(plan->a, all->a, lk_up_to(own.row, plan->block_rows, all->rows),
                   lk_up_to(own.depth, plan->block_depth, (size_t)plan->a.columns));
 }
 
-static lk_lines columns_of(const lk_multiplier *plan, const lk_factors *all, block own) {
+static lk_lines columns_of(const lk_multiplier *plan, const lk_factors *all, position own) {
   return lines_of(lk_transposed(plan->b), all->b,
                   lk_up_to(own.column, plan->block_columns, all->columns),
                   lk_up_to(own.depth, plan->block_depth, (size_t)plan->a.columns));
 }
 
 /* What a block's tiles share. Sums wait for the next depth in c, or in scratch if c is bf16. */
-static tile corner_of(const lk_multiplier *plan, const lk_factors *all, block own, char *scratch) {
+static lk_block corner_of(const lk_multiplier *plan, const lk_factors *all, position own,
+                          char *scratch) {
   bool is_low = plan->c.dtype == LK_BF16;
-  grid c = moved((grid){{all->c, is_low}, plan->c.row_stride}, own.row, own.column);
-  grid sums = moved((grid){{scratch + plan->sums_at, false}, plan->c.columns}, 0, own.column);
+  lk_grid c = lk_moved((lk_grid){{all->c, is_low}, plan->c.row_stride}, own.row, own.column);
+  lk_grid sums =
+      lk_moved((lk_grid){{scratch + plan->sums_at, false}, plan->c.columns}, 0, own.column);
   if (!is_low) sums = c;
-  tile corner = {.panel = (const lk_real *)scratch,
-                 .panel_pitch = plan->panel_pitch,
-                 .addend = sums,
-                 .out = sums};
+  lk_block corner = {.panel = (const lk_real *)scratch,
+                     .panel_pitch = plan->panel_pitch,
+                     .addend = sums,
+                     .out = sums};
   if (all->panels) {
     corner.panel_pitch = all->panel_pitch;
     corner.panel = all->panels + own.column / LK_PANEL * all->panel_pitch +
@@ -223,45 +190,42 @@ static tile corner_of(const lk_multiplier *plan, const lk_factors *all, block ow
   }
   if (own.depth + plan->block_depth >= (size_t)plan->a.columns) corner.out = c;
   if (own.depth > 0) return corner;
-  corner.addend = moved((grid){{(char *)all->addend, is_low}, c.pitch}, own.row, own.column);
+  corner.addend = lk_moved((lk_grid){{(char *)all->addend, is_low}, c.pitch}, own.row, own.column);
   corner.bias = all->bias ? all->bias + own.column : NULL;
   return corner;
 }
 
-static void multiply_block(const lk_multiplier *plan, const tile *corner, lookahead *ahead) {
-  bool is_bf16 = plan->a.dtype == LK_BF16;
-  tile job = *corner;
+static void multiply_block(const lk_multiplier *plan, const lk_block *corner, lk_lookahead *ahead) {
+#ifdef __AMX_BF16__
+  if (plan->uses_amx) {
+    lk_multiply_with_amx(corner, ahead);
+    return;
+  }
+#endif
   for (size_t row = 0; row < corner->rows; row += LK_STRIP_ROWS) {
-    job.a = corner->a + row * corner->a_pitch;
-    job.rows = LK_MIN(corner->rows - row, LK_STRIP_ROWS);
-    job.panel = corner->panel;
-    lookahead strip = {0};
-    if (!plan->packs_a && corner->rows > MOST_CACHED_ROWS && row + LK_STRIP_ROWS < corner->rows)
-      strip = (lookahead){job.a + LK_STRIP_ROWS * job.a_pitch, 0, 4 * job.words,
-                          LK_MIN(corner->rows - row - LK_STRIP_ROWS, LK_STRIP_ROWS),
-                          (int64_t)job.a_pitch};
+    size_t next = row + LK_STRIP_ROWS;
+    lk_lookahead strip = {0};
+    if (!plan->packs_a && corner->rows > MOST_CACHED_ROWS && next < corner->rows)
+      strip = (lk_lookahead){corner->a + next * corner->a_pitch, 0, 4 * corner->words,
+                             LK_MIN(corner->rows - next, LK_STRIP_ROWS), (int64_t)corner->a_pitch};
     for (size_t column = 0; column < corner->columns; column += LK_PANEL) {
-      job.columns = LK_MIN(corner->columns - column, LK_PANEL);
-      job.bias = corner->bias ? corner->bias + column : NULL;
-      job.addend = moved(corner->addend, row, column);
-      job.out = moved(corner->out, row, column);
+      lk_block job = lk_part_of_block(corner, row, column, LK_STRIP_ROWS, LK_PANEL);
       job.ahead = ahead[0].runs ? &ahead[0] : &ahead[1];
       if (strip.runs) job.ahead = &strip;
-      run_tile(&job, is_bf16);
-      job.panel += corner->panel_pitch;
+      run_tile(&job, plan->a.dtype == LK_BF16);
     }
   }
 }
 
 void lk_multiply(const lk_multiplier *plan, const lk_factors *factors, char *scratch) {
   lk_real *packed_rows = (lk_real *)(scratch + plan->rows_at);
-  for (block own = {0}, next; own.row < factors->rows; own = next) {
+  for (position own = {0}, next; own.row < factors->rows; own = next) {
     lk_lines a = rows_of(plan, factors, own);
     lk_lines b = columns_of(plan, factors, own);
     if (plan->packs_a && own.column == 0) lk_pack_rows(&a, packed_rows, plan->row_pitch);
     if (!factors->panels) lk_pack_panels(&b, (lk_real *)scratch, plan->panel_pitch);
 
-    lookahead ahead[2] = {0};
+    lk_lookahead ahead[2] = {0};
     next = following(plan, factors, own);
     if (next.row < factors->rows) {
       lk_lines next_a = rows_of(plan, factors, next);
@@ -269,7 +233,7 @@ void lk_multiply(const lk_multiplier *plan, const lk_factors *factors, char *scr
       if (!factors->panels) ahead[0] = lookahead_of(&next_b);
       if (plan->packs_a && next.column == 0) ahead[1] = lookahead_of(&next_a);
     }
-    tile corner = corner_of(plan, factors, own, scratch);
+    lk_block corner = corner_of(plan, factors, own, scratch);
     corner.a = plan->packs_a ? (char *)packed_rows : a.start.data;
     corner.a_pitch = plan->packs_a ? plan->row_pitch * sizeof(lk_real)
                                    : (size_t)a.stride * lk_dtype_size(plan->a.dtype);
@@ -283,15 +247,17 @@ void lk_multiply(const lk_multiplier *plan, const lk_factors *factors, char *scr
 lk_multiplier lk_multiplier_for(lk_matrix a, lk_matrix b, lk_matrix c) {
   bool is_bf16 = a.dtype == LK_BF16;
   size_t depth = (size_t)a.columns;
+  lk_multiplier plan = {a, b, c, .uses_amx = lk_multiplies_with_amx(a.dtype)};
   /* Half a word at the end of a row would be read as a whole one. */
-  lk_multiplier plan = {a, b, c, .packs_a = a.column_stride != 1 || (is_bf16 && depth % 2)};
+  plan.packs_a = plan.uses_amx || a.column_stride != 1 || (is_bf16 && depth % 2);
   size_t words = lk_even_block(lk_words_in(depth, is_bf16),
-                            plan.packs_a ? DEEPEST_PACKED : DEEPEST_IN_PLACE, LK_LANES);
+                               plan.packs_a ? DEEPEST_PACKED : DEEPEST_IN_PLACE, LK_LANES);
   plan.block_depth = is_bf16 ? 2 * words : words;
   plan.block_columns = lk_even_block((size_t)c.columns, PANEL_BLOCK_WORDS / words, LK_PANEL);
   bool keeps_sums = c.dtype == LK_BF16 && plan.block_depth < depth;
   size_t most_rows = plan.packs_a || keeps_sums ? ROW_BLOCK_WORDS / words : (size_t)c.rows;
-  plan.block_rows = lk_even_block((size_t)c.rows, most_rows, LK_STRIP_ROWS);
+  plan.block_rows =
+      lk_even_block((size_t)c.rows, most_rows, plan.uses_amx ? LK_AMX_SIDE : LK_STRIP_ROWS);
   /* An odd pitch spreads the rows over the cache's sets. */
   plan.row_pitch = words / LK_LANES | 1;
   plan.panel_pitch = lk_panel_pitch(words);

@@ -1,4 +1,4 @@
-/* Our own matrix product on one thread, c = a * b, for processors with no matrix unit.
+/* Our own matrix product on one thread, c = a * b.
  *
  * It works in words: an fp32, or two bf16 that follow each other along the inner dim. */
 #ifndef LK_OPS_CPU_VECTOR_MULTIPLY_H
@@ -43,6 +43,7 @@ static inline size_t lk_even_block(size_t count, size_t most, size_t multiple) {
 #define lk_pack_rows LK_OF_BUILD(lk_pack_rows)
 #define lk_pack_panels LK_OF_BUILD(lk_pack_panels)
 #define lk_can_multiply LK_OF_BUILD(lk_can_multiply)
+#define lk_multiplies_with_amx LK_OF_BUILD(lk_multiplies_with_amx)
 #define lk_multiplier_for LK_OF_BUILD(lk_multiplier_for)
 #define lk_multiply LK_OF_BUILD(lk_multiply)
 
@@ -62,13 +63,13 @@ static inline size_t lk_panel_pitch(size_t words) {
 
 /* ---- multiply.c ---- */
 
-/* Whether it does so faster than oneDNN. */
 bool lk_can_multiply(lk_dtype dtype);
+bool lk_multiplies_with_amx(lk_dtype dtype);
 
 /* How a product is cut into blocks that stay in cache. c is row-major. */
 typedef struct lk_multiplier {
   lk_matrix a, b, c;
-  bool packs_a;
+  bool packs_a, uses_amx;
   size_t block_rows, block_columns, block_depth;
   size_t row_pitch, panel_pitch;          /* In vectors. */
   size_t rows_at, sums_at, scratch_bytes; /* The panels come first. */

@@ -60,7 +60,8 @@ bool lk_tile_convolution(const lk_cpu_request *request, lk_cpu_kernel *cpu, lk_t
                      .target = image_of(&target->shape),
                      .groups = (size_t)cpu->attrs.groups};
   if (!window_suits(window) || !lk_can_multiply(source->dtype) ||
-      !image_suits(&out->source, out->groups) || !image_suits(&out->target, out->groups))
+      lk_multiplies_with_amx(source->dtype) || !image_suits(&out->source, out->groups) ||
+      !image_suits(&out->target, out->groups))
     return false;
   if (source->dtype == LK_F32 && target->dtype != LK_F32) return false;
   if (window->stride[0] == 1) out->scheme = LK_UNIT_STRIDE;
