@@ -61,6 +61,7 @@ bool lk_cpu_has_kernel(const lk_op_def *op);
 /* Whether the CPU can compute in bf16 at all, and whether it has instructions for it. */
 bool lk_cpu_runs_bf16(void);
 bool lk_cpu_has_bf16(void);
+bool lk_cpu_has_amx(void);
 
 /* The instruction set that the CPU's kernels use. */
 const char *lk_cpu_instruction_set(void);

@@ -19,13 +19,22 @@ static lk_update_rule rule_of(const lk_settings *settings) {
                           .skips_overflow = settings->precision == LK_PRECISION_FP16};
 }
 
+/* Each chunk goes over the projection's weights and their gradient again, and needs enough rows to
+ * hide that: more, where products are faster for the same memory. */
+static lk_chunking chunking_for(const lk_target *target) {
+  enum { VECTOR_ROWS = 512, AMX_ROWS = 2048, GPU_ROWS = 4096, LOGITS = 1 << 23 };
+  if (!target->device.is_host) return (lk_chunking){GPU_ROWS, LOGITS};
+  return (lk_chunking){lk_cpu_has_amx() ? AMX_ROWS : VECTOR_ROWS, LOGITS};
+}
+
 int lk_parts_of(const lk_task *task, lk_batch batch) {
   return (int)LK_MIN((size_t)task->parts, lk_range_size(batch.places));
 }
 
 lk_portion lk_portion_of(lk_engine *engine, int replica, const lk_task *task, lk_batch batch,
                          int part) {
-  const lk_comm *comm = lk_team_target(engine->team, replica)->comm;
+  const lk_target *target = lk_team_target(engine->team, replica);
+  const lk_comm *comm = target->comm;
   int parts = lk_parts_of(task, batch);
   lk_portion own = {
       .task = task, .batch = batch, .part = lk_batch_part(batch, part, parts), .number = part};
@@ -36,7 +45,8 @@ lk_portion lk_portion_of(lk_engine *engine, int replica, const lk_task *task, lk
                        .rows = (int64_t)lk_range_size(own.samples.places),
                        .accumulates = part > 0,
                        .updates = task->mode == LK_TRAINING && part == parts - 1,
-                       .local_norms = engine->settings.no_sync_bn};
+                       .local_norms = engine->settings.no_sync_bn,
+                       .chunking = chunking_for(target)};
   return own;
 }
 

@@ -49,6 +49,14 @@ lk_status lk_expand_op(lk_graph **graph, const lk_op_def *op);
  * part of the batch ends the step. */
 lk_status lk_update_ranges(lk_graph **graph, bool ends_step);
 
+/* The least that a chunk of logits has. With 0 rows there are no chunks. */
+typedef struct lk_chunking {
+  int64_t rows, logits;
+} lk_chunking;
+
+/* Takes an output projection, its cross-entropy and their gradients a chunk of rows at a time. */
+lk_status lk_chunk_logits(lk_graph **graph, lk_chunking least);
+
 /* Moves biases and sums into the ops that produce their other operand. */
 lk_status lk_fuse_epilogues(lk_graph **graph);
 
@@ -67,6 +75,7 @@ typedef struct lk_duty {
   bool accumulates; /* An earlier part has left gradients. */
   bool updates;     /* This is the batch's last part. */
   bool local_norms; /* Batch norm sees this replica's samples alone. */
+  lk_chunking chunking;
 } lk_duty;
 
 /* The name of the input that holds the optimizer's LK_UPDATE_FACTORS. */

@@ -2,9 +2,9 @@
 
 #include <string.h>
 
-static bool matters(const lk_rewrite *rewrite, const lk_node *node) {
+bool lk_matters(const lk_node *node, const int *readers) {
   for (int i = 0; i < node->output_count; i++)
-    if (rewrite->readers[node->outputs[i]]) return true;
+    if (readers[node->outputs[i]]) return true;
   return node->op->traits & LK_EFFECT;
 }
 
@@ -28,7 +28,7 @@ lk_status lk_rewrite_begin(lk_rewrite *rewrite, const lk_graph *from, lk_arena *
     rewrite->readers[from->results[i].value]++;
   for (int i = from->node_count - 1; i >= 0; i--) {
     const lk_node *node = from->nodes[i];
-    if (!matters(rewrite, node)) continue;
+    if (!lk_matters(node, rewrite->readers)) continue;
     for (int k = 0; k < node->input_count; k++)
       rewrite->readers[node->inputs[k]]++;
   }
@@ -54,7 +54,7 @@ lk_node *lk_rewrite_next(lk_rewrite *rewrite) {
   rewrite->to->scope = NULL;
   while (!rewrite->old && rewrite->place < rewrite->from->node_count) {
     const lk_node *node = rewrite->from->nodes[rewrite->place++];
-    if (matters(rewrite, node)) rewrite->old = node;
+    if (lk_matters(node, rewrite->readers)) rewrite->old = node;
   }
   if (!rewrite->old) return NULL;
 

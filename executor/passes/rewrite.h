@@ -23,7 +23,10 @@ typedef struct lk_rewrite {
 
 lk_status lk_rewrite_begin(lk_rewrite *rewrite, const lk_graph *from, lk_arena *arena);
 
-/* Skips the nodes that no result or effect depends on. Returns NULL at the end. */
+/* Whether a result or an effect depends on the node, given `readers`. */
+bool lk_matters(const lk_node *node, const int *readers);
+
+/* Skips the nodes that do not matter. Returns NULL at the end. */
 lk_node *lk_rewrite_next(lk_rewrite *rewrite);
 
 /* Emits the current node as it now stands. */

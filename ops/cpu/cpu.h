@@ -26,7 +26,9 @@ typedef struct lk_cpu_call {
   int part;
 } lk_cpu_call;
 
-/* A kernel runs `begin`, then `run` once per part and in parallel, then `run_next` likewise, then `finish`. Any may be NULL. The part count depends on the shapes and the thread count alone, and so do the results. */
+/* A kernel runs `begin`, then `run` once per part and in parallel, then `run_next` likewise, then
+ * `finish`. Any may be NULL. The part count depends on the shapes and the thread count alone, and
+ * so do the results. */
 struct lk_cpu_kernel {
   lk_kernel base;
   lk_status (*begin)(const lk_cpu_call *);
@@ -100,8 +102,6 @@ extern const lk_cpu_entry lk_fallback_entry;
 typedef const lk_cpu_entry *const lk_vector_build[];
 extern lk_vector_build lk_vector_kernels_base, lk_vector_kernels_avx2, lk_vector_kernels_avx512,
     lk_vector_kernels_avx512bf16;
-
-bool lk_cpu_has_amx(void);
 
 /* The widest build that both the processor and ONEDNN_MAX_CPU_ISA allow. */
 const lk_cpu_entry *const *lk_best_vector_build(void);
