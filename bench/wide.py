@@ -122,6 +122,26 @@ def clicks(rows: int) -> tuple[Tensor, Tensor]:
     return x, torch.randint(2, (rows,))
 
 
+class Gru(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(VOCABULARY, 96)
+        self.layer = nn.GRU(96, 192, batch_first=True, bidirectional=True)
+        self.head = nn.Linear(384, 2)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        scores: Tensor = self.head(self.layer(self.embedding(ids))[0].amax(1))
+        return scores
+
+
+def waveform_net() -> nn.Module:
+    layers: list[nn.Module] = [nn.Conv1d(1, 64, 80, stride=4), nn.GELU()]
+    for width in (64, 128, 256):
+        layers += [nn.Conv1d(width, 2 * width, 5, padding=2), nn.GroupNorm(8, 2 * width)]
+        layers += [nn.GELU(), nn.MaxPool1d(4)]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(512, 35))
+
+
 def images(build: Any, side: int, optimizer: str) -> Workload:
     return Workload(build, (3, side, side), 1000, 4, 256, optimizer)
 
@@ -136,6 +156,16 @@ SMALL = {
     "lstm": Workload(Lstm, (128,), 2, 8, 512, "adamw", draw=padded_tokens),
     "unet": Workload(UNet, (3, 96, 96), 8, 1, 128, "adamw", draw=segmented_images),
     "dlrm": Workload(Dlrm, (45,), 2, 256, 16384, "sgd", draw=clicks),
+    "densenet": images(torchvision.models.densenet121, 96, "sgd"),
+    "regnet": images(torchvision.models.regnet_y_800mf, 128, "sgd"),
+    "shufflenet": images(torchvision.models.shufflenet_v2_x1_0, 160, "sgd"),
+    "squeezenet": images(torchvision.models.squeezenet1_1, 160, "sgd"),
+    "swin": images(
+        lambda: timm.create_model("swin_tiny_patch4_window7_224", img_size=112), 112, "adamw"
+    ),
+    "mixer": images(lambda: timm.create_model("mixer_s16_224", img_size=128), 128, "adamw"),
+    "gru": Workload(Gru, (128,), 2, 8, 512, "adamw", draw=padded_tokens),
+    "waveform": Workload(waveform_net, (1, 8000), 35, 4, 256, "adamw"),
 }
 WIDE = {
     f"{name}@{size}": replace(work, rank_batch=factor * work.rank_batch)
