@@ -51,9 +51,16 @@ static void discard_kernels(builder *self) {
 static lk_status prepare_within_limit(builder *self, lk_target *target, const lk_op_def **refused) {
   LK_TRY(prepare_kernels(self, target, refused));
   size_t limit = target->workspace_limit;
-  if (limit == 0 || self->memory.workspace_bytes <= limit) return LK_OK;
+  size_t bytes = self->memory.workspace_bytes;
+  const lk_graph *leaner = self->graph;
+  if (limit && bytes > limit) {
+    LK_TRY(lk_recompute(&leaner, self->scratch_bytes, limit, &self->plan->recomputed));
+  } else if (target->large_workspace && bytes > target->large_workspace) {
+    LK_TRY(lk_recompute_norms(&leaner, self->scratch_bytes, &self->plan->recomputed));
+  }
+  if (self->plan->recomputed == 0) return LK_OK;
   discard_kernels(self);
-  LK_TRY(lk_recompute(&self->graph, self->scratch_bytes, limit, &self->plan->recomputed));
+  self->graph = leaner;
   return prepare_kernels(self, target, refused);
 }
 

@@ -24,7 +24,7 @@ typedef struct lk_plan {
   bool is_timed; /* Set it to have a run note when it starts, and when each handle returns. */
   double started_at;
   void *recordings[LK_FEED_SETS];
-  int recomputed;       /* How many kernels run twice, for the target's workspace limit. */
+  int recomputed;       /* How many kernels run twice, to save memory. */
   lk_text expanded;     /* The ops that the target refused, between commas. */
   uint64_t collectives; /* A hash of their kinds, sizes and order. Replicas must agree on it. */
 } lk_plan;

@@ -12,7 +12,7 @@
 
 #include <string.h>
 
-enum { CHEAP_OPS_ONLY = 0 };
+enum { NORMS_ONLY = -1, CHEAP_OPS_ONLY = 0 };
 /* An output that is this much smaller than an input is cheaper to keep than to make again. */
 enum { REDUCTION_FACTOR = 16 };
 
@@ -135,6 +135,12 @@ static bool is_cheap_to_restore(const chooser *self, lk_value storage) {
   return is_saved(self, storage) && !lk_is_costly(node);
 }
 
+/* One with a residual would have twice as much to read. */
+static bool is_plain_norm(const chooser *self, lk_value storage) {
+  const lk_node *node = lk_made_by(self->graph, storage, &lk_op_normalize);
+  return node && !node->inputs[node->input_count - 1];
+}
+
 /* The segments have about the same saved bytes. Each cut is at the narrowest place near its mark.
  */
 static void place_cuts(chooser *self, int segments) {
@@ -153,13 +159,14 @@ static void place_cuts(chooser *self, int segments) {
 }
 
 static void mark_dropped(chooser *self, const choice *scheme) {
-  if (scheme->segments != CHEAP_OPS_ONLY) place_cuts(self, scheme->segments);
+  if (scheme->segments > 0) place_cuts(self, scheme->segments);
   for (lk_value value = 1; value < self->graph->value_count; value++) {
     const life *own = &self->lives[value];
     self->dropped[value] = false;
     if (own->first >= scheme->end || !can_drop(self, value)) continue;
+    if (scheme->segments == NORMS_ONLY && !is_plain_norm(self, value)) continue;
     self->dropped[value] =
-        scheme->segments == CHEAP_OPS_ONLY
+        scheme->segments <= CHEAP_OPS_ONLY
             ? is_cheap_to_restore(self, value)
             : self->cuts_before[own->first] == self->cuts_before[own->last_early];
   }
@@ -200,35 +207,49 @@ static lk_status try_scheme(chooser *self, int segments, choice *best) {
   return LK_OK;
 }
 
+static lk_status survey(chooser *self) {
+  const lk_graph *g = self->graph;
+  size_t places = (size_t)g->node_count + 2;
+  double *live = lk_arena_alloc(g->arena, places, sizeof *live);
+  self->lives = lk_arena_alloc(g->arena, (size_t)g->value_count, sizeof(life));
+  self->passing = lk_arena_alloc(g->arena, places, sizeof(double));
+  self->saved = lk_arena_alloc(g->arena, places, sizeof(double));
+  self->cuts_before = lk_arena_alloc(g->arena, places, sizeof(int));
+  self->dropped = lk_arena_alloc(g->arena, (size_t)g->value_count, sizeof(bool));
+  LK_ALLOCATED(live && self->lives && self->passing && self->saved && self->cuts_before &&
+               self->dropped);
+  find_lives(self);
+  self->turn = fullest_place(self, live);
+  find_lives(self); /* Now with the early reads. */
+  measure_places(self);
+  return LK_OK;
+}
+
+static lk_status carry_out(chooser *self, const choice *scheme, const lk_graph **graph,
+                           int *repeated) {
+  mark_dropped(self, scheme);
+  lk_repetition chosen;
+  LK_TRY(lk_repeat_nodes(self->graph, self->scratch_bytes, self->dropped, self->turn,
+                         self->graph->arena, &chosen));
+  *graph = chosen.graph;
+  *repeated = chosen.kernels;
+  return lk_graph_verify(chosen.graph);
+}
+
 lk_status lk_recompute(const lk_graph **graph, const size_t *scratch_bytes, size_t limit,
                        int *repeated) {
   static const int segment_counts[] = {CHEAP_OPS_ONLY, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128};
-  const lk_graph *g = *graph;
-  size_t places = (size_t)g->node_count + 2;
-  double *live = lk_arena_alloc(g->arena, places, sizeof *live);
-  chooser self = {g,
-                  scratch_bytes,
-                  limit,
-                  .lives = lk_arena_alloc(g->arena, (size_t)g->value_count, sizeof(life)),
-                  .passing = lk_arena_alloc(g->arena, places, sizeof(double)),
-                  .saved = lk_arena_alloc(g->arena, places, sizeof(double)),
-                  .cuts_before = lk_arena_alloc(g->arena, places, sizeof(int)),
-                  .dropped = lk_arena_alloc(g->arena, (size_t)g->value_count, sizeof(bool))};
-  LK_ALLOCATED(live && self.lives && self.passing && self.saved && self.cuts_before &&
-               self.dropped);
-  find_lives(&self);
-  self.turn = fullest_place(&self, live);
-  find_lives(&self); /* Now with the early reads. */
-  measure_places(&self);
-
+  chooser self = {*graph, scratch_bytes, limit};
+  LK_TRY(survey(&self));
   choice best = {0};
   LK_TRY(assess(&self, &best));
   for (size_t i = 0; i < LK_COUNT(segment_counts); i++)
     LK_TRY(try_scheme(&self, segment_counts[i], &best));
-  mark_dropped(&self, &best);
-  lk_repetition chosen;
-  LK_TRY(lk_repeat_nodes(g, scratch_bytes, self.dropped, self.turn, g->arena, &chosen));
-  *graph = chosen.graph;
-  *repeated = chosen.kernels;
-  return lk_graph_verify(chosen.graph);
+  return carry_out(&self, &best, graph, repeated);
+}
+
+lk_status lk_recompute_norms(const lk_graph **graph, const size_t *scratch_bytes, int *repeated) {
+  chooser self = {*graph, scratch_bytes};
+  LK_TRY(survey(&self));
+  return carry_out(&self, &(choice){NORMS_ONLY, self.turn + 1}, graph, repeated);
 }

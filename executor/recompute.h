@@ -12,6 +12,9 @@
 lk_status lk_recompute(const lk_graph **graph, const size_t *scratch_bytes, size_t limit,
                        int *repeated);
 
+/* The same with no limit, for the outputs of batch norm whose inputs are kept anyway. */
+lk_status lk_recompute_norms(const lk_graph **graph, const size_t *scratch_bytes, int *repeated);
+
 /* ---- repeat.c ---- */
 
 typedef struct lk_repetition {

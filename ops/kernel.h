@@ -33,6 +33,7 @@ struct lk_target {
   /* Optional. Frees what the target holds, after its kernels. */
   void (*close)(lk_target *);
   size_t workspace_limit; /* A plan that would take more recomputes values. 0 sets none. */
+  size_t large_workspace; /* The same, but only for batch norm's outputs. */
 };
 
 /* Operands are numbered through the inputs and then the outputs. */

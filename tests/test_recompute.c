@@ -95,12 +95,51 @@ static void random_graphs_give_the_same_bits(void **state) {
   expect(changed > seeds / 5, "only %d graphs repeat anything", (int)changed);
 }
 
+static value_list run_normed_layers(backend_choice *choice) {
+  lk_graph *g = new_graph();
+  value_list inputs = {0};
+  lk_type types[] = {{LK_F32, LK_SHAPE(64, 8)}, {LK_F32, LK_SHAPE(8, 8)}, {LK_F32, LK_SHAPE(8)}};
+  lk_value leaves[LK_COUNT(types)];
+  for (size_t i = 0; i < LK_COUNT(types); i++) {
+    add_value(&inputs, NULL, random_tensor(types[i], -1, 1, i));
+    leaves[i] = lk_input(g, inputs.items[i].name, LK_F32, types[i].shape);
+  }
+  lk_value x = leaves[0];
+  for (int layer = 0; layer < 6; layer++) {
+    x = lk_batch_norm(g, x, leaves[2], leaves[2], leaves[2], leaves[2], 0.1, 1e-5);
+    lk_value weight = lk_mul(g, leaves[1], lk_scalar(g, LK_F32, 2 + layer));
+    x = lk_tanh(g, lk_matmul(g, lk_relu(g, x), weight));
+  }
+  lk_output(g, "y", x);
+  lk_graph *step = specialized(g, &inputs);
+  expect_ok(lk_raise(&step));
+  add_gradients(step, &inputs);
+  return run_compiled(step, &inputs, choice);
+}
+
+static int runs_of(const backend_choice *choice, const char *op) {
+  int count = 0;
+  for (const char *at = choice->ops.text; (at = strstr(at, op)); at++)
+    count++;
+  return count;
+}
+
+static void a_large_workspace_repeats_norms_alone(void **state) {
+  backend_choice plain = {LK_F32, 1, true};
+  backend_choice large = {LK_F32, 1, true, .large_workspace = 1};
+  value_list want = run_normed_layers(&plain);
+  value_list got = run_normed_layers(&large);
+  expect_same_values(&got, &want, 0);
+  expect(runs_of(&large, "normalize ") >= runs_of(&plain, "normalize ") + 3, "it ran: %s",
+         large.ops.text);
+  assert_int_equal(runs_of(&large, "tanh "), runs_of(&plain, "tanh "));
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {
-      TEST(batch_norm_and_dropout_give_the_same_bits),
-      TEST(a_tighter_limit_repeats_more),
-      TEST(a_limit_out_of_reach_is_refused),
-      TEST(random_graphs_give_the_same_bits),
+      TEST(batch_norm_and_dropout_give_the_same_bits), TEST(a_tighter_limit_repeats_more),
+      TEST(a_limit_out_of_reach_is_refused),           TEST(random_graphs_give_the_same_bits),
+      TEST(a_large_workspace_repeats_norms_alone),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -172,6 +172,7 @@ value_list run_compiled(lk_graph *step, const value_list *inputs, backend_choice
   expect_ok(lk_world_create_alone(&world));
   expect_ok(lk_team_create(world, &(lk_team_shape){1, choice->threads, tests_on_gpu()}, &team));
   lk_team_target(team, 0)->workspace_limit = choice->workspace_limit;
+  lk_team_target(team, 0)->large_workspace = choice->large_workspace;
   expect_ok(lk_compile_by(step, lower, choice, lk_team_target(team, 0), &plan));
   run_plan(plan, inputs);
 

@@ -49,7 +49,7 @@ typedef struct backend_choice {
   lk_dtype precision;
   int threads;
   bool fuses; /* Whether epilogues and chains are fused. */
-  size_t workspace_limit;
+  size_t workspace_limit, large_workspace;
   /* Set by a run. */
   int slow_kernels;
   lk_text ops; /* Of the launches, between spaces. */
