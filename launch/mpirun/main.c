@@ -3,7 +3,7 @@
  * On SIGINT or SIGTERM, Open MPI 5 gives the ranks a quarter of a second before it kills them,
  * which is too short for a save and has no setting. So mpirun runs as a child that has both signals
  * blocked, and gets SIGUSR1 in their place, which it passes on. It stays in our process group, so
- * the terminal's input and job control reach it as ever. It unblocks all signals for the ranks. */
+ * it reads the terminal as ever. It unblocks all signals for the ranks. */
 #include <errno.h>
 #include <glob.h>
 #include <limits.h>
@@ -80,9 +80,10 @@ static int relay_signals(pid_t child, const sigset_t *awaited) {
     if (number == SIGINT && is_stopping) {
       kill(child, ABORT_JOB);
     } else if (number == SIGINT || number == SIGTERM) {
+      kill(child, SIGCONT); /* Suspended ranks cannot save. */
       kill(child, has_started_any(child) ? SIGUSR1 : ABORT_JOB);
       is_stopping = true;
-    } else if (number == SIGUSR1 || number == SIGUSR2) {
+    } else if (number > 0 && number != SIGCHLD) {
       kill(child, number);
     }
   }
@@ -90,7 +91,9 @@ static int relay_signals(pid_t child, const sigset_t *awaited) {
 }
 
 int main(int count, char **words) {
-  static const int numbers[] = {SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGCHLD};
+  /* On SIGTSTP, mpirun suspends the ranks and not itself. If we stopped, the shell would take the
+   * terminal back, and mpirun could hang in reading it. */
+  static const int numbers[] = {SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT, SIGCHLD};
   sigset_t awaited;
   sigset_t blocked_before;
   sigemptyset(&awaited);

@@ -220,3 +220,14 @@ def test_more_ctrl_c_or_the_launchers_death_ends_the_job(case: Path, number: int
         process.send_signal(number)
         output, _ = process.communicate(timeout=SECONDS_TO_END / 10)
     assert process.returncode not in (0, 75), output
+
+
+def test_ctrl_c_saves_a_suspended_job(case: Path) -> None:
+    write_script(case, SLOW_STEPS.format(0.1))
+    with started("exec lockstep-mpirun -np 2 python script.py", case) as process:
+        assert process.stdout and "under way\n" in process.stdout
+        os.killpg(process.pid, signal.SIGTSTP)
+        time.sleep(1)
+        os.killpg(process.pid, signal.SIGINT)
+        output, _ = process.communicate(timeout=SECONDS_TO_END / 10)
+    assert process.returncode == 75, output
