@@ -100,10 +100,10 @@ def segmented_images(rows: int) -> tuple[Tensor, Tensor]:
 class Dlrm(nn.Module):
     """A row holds 13 dense features, and then 4 ids for each of 8 tables."""
 
-    def __init__(self) -> None:
+    def __init__(self, table_rows: int = 20000) -> None:
         super().__init__()
         self.bottom = nn.Sequential(nn.Linear(13, 512), nn.ReLU(), nn.Linear(512, 64), nn.ReLU())
-        self.bags = nn.ModuleList(nn.EmbeddingBag(20000, 64, mode="sum") for _ in range(8))
+        self.bags = nn.ModuleList(nn.EmbeddingBag(table_rows, 64, mode="sum") for _ in range(8))
         self.top = nn.Sequential(
             nn.Linear(64 + 81, 512), nn.ReLU(), nn.Linear(512, 256), nn.ReLU(), nn.Linear(256, 2)
         )
@@ -117,8 +117,8 @@ class Dlrm(nn.Module):
         return scores
 
 
-def clicks(rows: int) -> tuple[Tensor, Tensor]:
-    x = torch.cat([torch.randn(rows, 13), torch.randint(20000, (rows, 32))], 1)
+def clicks(rows: int, table_rows: int = 20000) -> tuple[Tensor, Tensor]:
+    x = torch.cat([torch.randn(rows, 13), torch.randint(table_rows, (rows, 32))], 1)
     return x, torch.randint(2, (rows,))
 
 

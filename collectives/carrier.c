@@ -34,12 +34,13 @@ struct lk_carrier {
 
 /* ---- Carrying ---- */
 
-/* The part of `count` elements that the replicas of `group` own. */
-static lk_range group_span(const lk_carrier *self, int group, size_t count) {
+/* The elements of a load that the replicas of `group` own. */
+static lk_range group_span(const lk_carrier *self, int group, const lk_load *load) {
   lk_range processes = self->world->groups[group].members;
   size_t replicas = (size_t)self->replicas;
   lk_range shards = {processes.begin * replicas, processes.end * replicas};
-  return lk_shard_span(count, shards, (size_t)self->world->size * replicas);
+  if (load->is_join) return shards;
+  return lk_shard_span(load->count, shards, (size_t)self->world->size * replicas);
 }
 
 /* In round `distance`, each leader sends to the group that far ahead and hears from the one that
@@ -85,8 +86,8 @@ static lk_range piece_of(lk_range whole, size_t done) {
 
 static lk_status sum_round(lk_carrier *self, const lk_load *load, partners with) {
   float *values = load->elements;
-  lk_range own = group_span(self, self->world->group, load->count);
-  lk_range theirs = group_span(self, with.ahead, load->count);
+  lk_range own = group_span(self, self->world->group, load);
+  lk_range theirs = group_span(self, with.ahead, load);
   size_t longer = LK_MAX(lk_range_size(own), lk_range_size(theirs));
   for (size_t done = 0; done < longer; done += PIECE_FLOATS) {
     lk_range out = piece_of(theirs, done);
@@ -99,8 +100,8 @@ static lk_status sum_round(lk_carrier *self, const lk_load *load, partners with)
 
 static lk_status gather_round(lk_carrier *self, const lk_load *load, partners with) {
   char *bytes = load->elements;
-  lk_range own = group_span(self, self->world->group, load->count);
-  lk_range theirs = group_span(self, with.behind, load->count);
+  lk_range own = group_span(self, self->world->group, load);
+  lk_range theirs = group_span(self, with.behind, load);
   return swap(self, with, bytes + own.begin * load->size, lk_range_size(own) * load->size,
               bytes + theirs.begin * load->size, lk_range_size(theirs) * load->size);
 }

@@ -18,6 +18,7 @@ typedef struct lk_load {
   bool is_sum;
   void *elements;
   size_t size, count;
+  bool is_join; /* Each replica's shard is one element, and `count` is not read. */
 } lk_load;
 
 /* The elements belong to the carrier until lk_carrier_is_idle() says so. */

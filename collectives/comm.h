@@ -13,10 +13,13 @@ struct lk_comm {
   int first_shard;     /* Member m of this group owns shard first_shard + m. */
   bool defers; /* The results of reduce_scatter and all_gather are ready only after a barrier. */
 
-  /* These four work on the device's memory, on its communication lane. */
+  /* These five work on the device's memory, on its communication lane. */
 
   /* out = the sum of every replica's `in`, the same on all. For short vectors. */
   lk_status (*all_reduce)(lk_comm *, const double *in, double *out, size_t count);
+
+  /* out = every replica's `bytes` of `in`, in the order of their shards. It is never deferred. */
+  lk_status (*join)(lk_comm *, const void *in, void *out, size_t bytes);
 
   /* Member m's values start at first + m * stride. Leaves the sum over all replicas of this
    * replica's shard in member 0's values, and spoils the rest of them. */

@@ -143,6 +143,40 @@ static lk_status all_reduce(lk_comm *comm, const double *in, double *out, size_t
   return LK_OK;
 }
 
+/* The first `senders` members each give `bytes` of `in`, and all get them one after another. */
+static lk_status pass_around(host_comm *self, int senders, const char *in, char *out,
+                             size_t bytes) {
+  const size_t slot_bytes = SLOT_VALUES * sizeof(double);
+  mailbox *mailboxes = self->owner->place->mailboxes;
+  int own = self->comm.member;
+  for (size_t done = 0; done < bytes; done += slot_bytes) {
+    size_t count = LK_MIN(bytes - done, slot_bytes);
+    size_t turn = self->sums++ % 2;
+    if (own < senders) memcpy(mailboxes[own].slots[turn], in + done, count);
+    LK_TRY(meet(self));
+    for (int member = 0; member < senders; member++)
+      memcpy(out + (size_t)member * bytes + done, mailboxes[member].slots[turn], count);
+  }
+  return LK_OK;
+}
+
+static lk_status join(lk_comm *comm, const void *in, void *out, size_t bytes) {
+  host_comm *self = begin(comm, "join");
+  char *all = out;
+  size_t group_begin = (size_t)comm->first_shard * bytes;
+  size_t group_end = group_begin + (size_t)comm->members * bytes;
+  LK_TRY(pass_around(self, comm->members, in, all + group_begin, bytes));
+  lk_carrier *carrier = carrier_of(self);
+  if (carrier) {
+    LK_TRY(lk_carrier_add(carrier, (lk_load){.elements = all, .size = bytes, .is_join = true}));
+    LK_TRY(wait_until(comm, "the other hosts", lk_carrier_is_idle, carrier));
+  }
+  if (comm->members == 1) return LK_OK;
+  LK_TRY(pass_around(self, 1, all, all, group_begin));
+  return pass_around(self, 1, all + group_end, all + group_end,
+                     (size_t)comm->size * bytes - group_end);
+}
+
 static void sum_members(const lk_comm *comm, float *first, size_t stride, lk_range range) {
   for (size_t begin = range.begin; begin < range.end; begin += SUM_BLOCK)
     for (size_t member = 1; member < (size_t)comm->members; member++)
@@ -181,6 +215,7 @@ static void seat_replicas(lk_host_comms *comms) {
                     .first_shard = (int)world->groups[world->group].members.begin * replicas,
                     .defers = world->group_count > 1,
                     .all_reduce = all_reduce,
+                    .join = join,
                     .reduce_scatter = reduce_scatter,
                     .all_gather = all_gather,
                     .barrier = barrier,

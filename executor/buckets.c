@@ -27,24 +27,27 @@ static bool is_matrix(const lk_shape *shape) {
 }
 
 /* Weights of one type and decay share buckets. `ends` gets each bucket's last weight's finish. */
-static void fill_buckets(const lk_graph *step, const finish *order, int count, const bool *decays,
-                         size_t bucket_bytes, lk_state_layout *layout, finish *ends) {
+static void fill_buckets(const lk_graph *step, const finish *order, int count,
+                         const lk_bucket_rules *rules, lk_state_layout *layout, finish *ends) {
   int open[2][2] = {{-1, -1}, {-1, -1}};
   for (int i = 0; i < count; i++) {
     int weight = order[i].index;
     const lk_shape *shape = &step->weights[weight].shape;
     lk_dtype dtype = is_matrix(shape) ? layout->low : LK_F32;
-    int *index = &open[dtype != LK_F32][decays[weight]];
+    bool decays = rules->decays[weight];
+    bool by_rows = rules->by_rows[weight];
+    int alone = -1;
+    int *index = by_rows ? &alone : &open[dtype != LK_F32][decays];
     if (*index < 0) {
       *index = layout->bucket_count++;
-      layout->buckets[*index] = (lk_bucket){.dtype = dtype, .decays = decays[weight]};
+      layout->buckets[*index] = (lk_bucket){.dtype = dtype, .decays = decays, .by_rows = by_rows};
     }
     lk_bucket *bucket = &layout->buckets[*index];
     layout->slots[weight] = (lk_slot){*index, bucket->count};
     ends[*index] = (finish){i, *index};
     bucket->count += lk_round_up(LK_MAX(lk_elements(shape), 1), ALIGNED_ELEMENTS);
     bucket->weight_count++;
-    if (bucket->count * sizeof(float) >= bucket_bytes) *index = -1;
+    if (bucket->count * sizeof(float) >= rules->bytes) *index = -1;
   }
 }
 
@@ -70,22 +73,23 @@ static void place_bucket(lk_state_layout *layout, lk_bucket *bucket, const lk_co
   /* NCCL needs shards of one size. */
   bucket->count = lk_round_up(bucket->count, LK_SHARD_GRAIN * (size_t)comm->size);
   lk_range shards = {(size_t)comm->first_shard, (size_t)comm->first_shard + (size_t)comm->members};
-  bucket->held = layout->sharded ? lk_shard_span(bucket->count, shards, (size_t)comm->size)
-                                 : (lk_range){0, bucket->count};
+  bucket->held = layout->sharded && !bucket->by_rows
+                     ? lk_shard_span(bucket->count, shards, (size_t)comm->size)
+                     : (lk_range){0, bucket->count};
   size_t held_bytes = lk_range_size(bucket->held) * sizeof(float);
   size_t bytes[LK_REGION_COUNT] = {[LK_WEIGHTS] = bucket->count * lk_dtype_size(bucket->dtype),
                                    [LK_MASTER] = bucket->dtype == LK_F32 ? 0 : held_bytes,
                                    [LK_FIRST_MOMENT] = layout->moment_count > 0 ? held_bytes : 0,
-                                   [LK_SECOND_MOMENT] = layout->moment_count > 1 ? held_bytes : 0,
-                                   [LK_GRADIENTS] = bucket->count * sizeof(float)};
+                                   [LK_SECOND_MOMENT] = layout->moment_count > 1 ? held_bytes : 0};
+  bytes[bucket->by_rows ? LK_TABLE_GRADIENTS : LK_GRADIENTS] = bucket->count * sizeof(float);
   for (int region = 0; region < LK_REGION_COUNT; region++) {
     bucket->starts[region] = layout->bytes[region];
     layout->bytes[region] += bytes[region];
   }
 }
 
-lk_status lk_plan_buckets(const lk_graph *step, const bool *decays, size_t bucket_bytes,
-                          const lk_comm *comm, lk_arena *arena, lk_state_layout *layout) {
+lk_status lk_plan_buckets(const lk_graph *step, const lk_bucket_rules *rules, const lk_comm *comm,
+                          lk_arena *arena, lk_state_layout *layout) {
   size_t weight_count = (size_t)step->weight_count;
   finish *order = lk_arena_alloc(arena, weight_count, sizeof *order);
   finish *ends = lk_arena_alloc(arena, weight_count, sizeof *ends);
@@ -104,7 +108,7 @@ lk_status lk_plan_buckets(const lk_graph *step, const bool *decays, size_t bucke
   qsort(order, (size_t)count, sizeof *order, by_place);
   for (size_t weight = 0; weight < weight_count; weight++)
     layout->slots[weight].bucket = -1;
-  fill_buckets(step, order, count, decays, bucket_bytes, layout, ends);
+  fill_buckets(step, order, count, rules, layout, ends);
   LK_TRY(sort_buckets(layout, step->weight_count, ends, arena));
 
   for (int i = 0; i < layout->bucket_count; i++)

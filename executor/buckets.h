@@ -16,7 +16,8 @@ typedef enum lk_region {
   LK_MASTER,    /* The fp32 originals of the buckets that have a low type. */
   LK_FIRST_MOMENT,
   LK_SECOND_MOMENT,
-  LK_GRADIENTS, /* Those of every member of the group, one after another. */
+  LK_GRADIENTS,       /* Those of every member of the group, one after another. */
+  LK_TABLE_GRADIENTS, /* The sums for the buckets that go by rows. They are zeros between steps. */
   LK_REGION_COUNT
 } lk_region;
 
@@ -29,6 +30,9 @@ typedef struct lk_location {
 typedef struct lk_bucket {
   lk_dtype dtype;
   bool decays;
+  /* It is one table, whose gradient travels as the rows that were looked up. Every group holds all
+   * of its state and updates all of it, so its weights never travel. */
+  bool by_rows;
   size_t count;
   int weight_count;
   lk_range held;                  /* The elements whose optimizer state this group has. */
@@ -51,11 +55,20 @@ typedef struct lk_state_layout {
   size_t bytes[LK_REGION_COUNT]; /* For LK_GRADIENTS, one member's. */
 } lk_state_layout;
 
+typedef struct lk_bucket_rules {
+  const bool *decays, *by_rows; /* Per weight. */
+  size_t bytes;                 /* Of gradients, at which a bucket closes. */
+} lk_bucket_rules;
+
 /* Fills in a layout whose first three fields are set. The trained weights are those with a gradient
- * among the results of `step`. `decays` has an entry per weight. A bucket closes at `bucket_bytes`
- * of gradients. */
-lk_status lk_plan_buckets(const lk_graph *step, const bool *decays, size_t bucket_bytes,
-                          const lk_comm *comm, lk_arena *arena, lk_state_layout *layout);
+ * among the results of `step`. */
+lk_status lk_plan_buckets(const lk_graph *step, const lk_bucket_rules *rules, const lk_comm *comm,
+                          lk_arena *arena, lk_state_layout *layout);
+
+/* For a weight that is trained. */
+static inline bool lk_goes_by_rows(const lk_state_layout *layout, int weight) {
+  return layout->buckets[layout->slots[weight].bucket].by_rows;
+}
 
 lk_dtype lk_weight_dtype(const lk_state_layout *layout, int weight);
 

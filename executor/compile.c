@@ -3,6 +3,7 @@
 
 lk_status lk_lower_step(lk_graph **graph, const void *context) {
   const lk_duty *duty = context;
+  LK_TRY(lk_keep_rows_apart(graph, duty));
   LK_TRY(lk_update_ranges(graph, duty->updates));
   LK_TRY(lk_chunk_logits(graph, duty->chunking));
   LK_TRY(lk_fuse_epilogues(graph));

@@ -26,10 +26,6 @@ lk_value lk_shift(lk_graph *g, lk_value x, double offset) {
   return offset == 0 ? x : lk_add(g, x, lk_number(g, x, offset));
 }
 
-lk_value lk_filled(lk_graph *g, lk_dtype dtype, lk_shape shape, double value) {
-  return lk_expand(g, lk_scalar(g, dtype, value), shape);
-}
-
 lk_value lk_clip(lk_graph *g, lk_value x, lk_value low, lk_value high) {
   if (!lk_is_float(lk_dtype_of(g, x))) {
     if (low) x = lk_maximum(g, x, low);
@@ -65,16 +61,6 @@ double lk_lowest(lk_dtype dtype) {
 double lk_highest(lk_dtype dtype) {
   if (lk_is_float(dtype)) return INFINITY;
   return dtype == LK_BOOL ? 1 : lk_lowest(dtype) + ldexp(1, 8 * (int)lk_dtype_size(dtype)) - 1;
-}
-
-lk_value lk_positions(lk_graph *g, lk_dtype dtype, int64_t count, int64_t step) {
-  enum { MAX_COUNT = 1 << 28 };
-  if (count < 0 || count > MAX_COUNT)
-    return lk_graph_fail(g, lk_fail(LK_UNSUPPORTED, "it takes axes of up to 2^28 elements"));
-  void *elements = lk_graph_alloc(g, (size_t)count, lk_dtype_size(dtype));
-  for (int64_t i = 0; elements && i < count; i++)
-    lk_store_integer(elements, dtype, (size_t)i, i * step);
-  return lk_graph_add_constant(g, &(lk_type){dtype, LK_SHAPE(count)}, elements);
 }
 
 lk_value lk_merge_axes(lk_graph *g, lk_value x, int begin, int end) {

@@ -10,9 +10,8 @@ lk_value lk_or(lk_graph *g, lk_value a, lk_value b);
 lk_value lk_is_nan(lk_graph *g, lk_value x);
 lk_value lk_is_negative(lk_graph *g, lk_value x);
 
-/* x + offset, and the shape filled with a number. */
+/* x + offset. */
 lk_value lk_shift(lk_graph *g, lk_value x, double offset);
-lk_value lk_filled(lk_graph *g, lk_dtype dtype, lk_shape shape, double value);
 
 /* Either bound may be LK_NO_VALUE. NaN passes, and so does the gradient at a bound. */
 lk_value lk_clip(lk_graph *g, lk_value x, lk_value low, lk_value high);
@@ -27,9 +26,6 @@ lk_value lk_mirrored(lk_graph *g, lk_value x);
 /* The lowest and highest value of a type; infinite for floats. */
 double lk_lowest(lk_dtype dtype);
 double lk_highest(lk_dtype dtype);
-
-/* The vector 0, step, 2 * step and so on. */
-lk_value lk_positions(lk_graph *g, lk_dtype dtype, int64_t count, int64_t step);
 
 /* Adds a dim of 1, which becomes axis `axis`; and removes one. */
 lk_value lk_add_axis(lk_graph *g, lk_value x, int axis);

@@ -75,3 +75,17 @@ lk_value lk_emit_on_axes(lk_graph *g, const lk_op_def *op, lk_attrs attrs, lk_va
     attrs.axes[attrs.axis_count] = axes[attrs.axis_count];
   return lk_emit(g, op, &attrs, LK_INPUTS(x));
 }
+
+lk_value lk_filled(lk_graph *g, lk_dtype dtype, lk_shape shape, double value) {
+  return lk_expand(g, lk_scalar(g, dtype, value), shape);
+}
+
+lk_value lk_positions(lk_graph *g, lk_dtype dtype, int64_t count, int64_t step) {
+  enum { MAX_COUNT = 1 << 28 };
+  if (count < 0 || count > MAX_COUNT)
+    return lk_graph_fail(g, lk_fail(LK_UNSUPPORTED, "it takes axes of up to 2^28 elements"));
+  void *elements = lk_graph_alloc(g, (size_t)count, lk_dtype_size(dtype));
+  for (int64_t i = 0; elements && i < count; i++)
+    lk_store_integer(elements, dtype, (size_t)i, i * step);
+  return lk_graph_add_constant(g, &(lk_type){dtype, LK_SHAPE(count)}, elements);
+}

@@ -42,9 +42,8 @@ static lk_status all_reduce_infer(lk_node *node, const lk_type *in, lk_type *out
   return lk_require_type(in, LK_F64, LK_SHAPE(LK_UNKNOWN), "the input");
 }
 
-static lk_status all_reduce_reference(const lk_node *node, const lk_tensor *in,
-                                      const lk_tensor *out) {
-  lk_convert(out->data, LK_F64, in->data, LK_F64, lk_size(in));
+static lk_status copy_own(const lk_node *node, const lk_tensor *in, const lk_tensor *out) {
+  lk_convert(out->data, out->type.dtype, in->data, in->type.dtype, lk_size(in));
   return LK_OK;
 }
 
@@ -54,7 +53,7 @@ const lk_op_def lk_op_all_reduce = {
     .output_count = 1,
     .traits = LK_COLLECTIVE | LK_NO_GRADIENT,
     .infer = all_reduce_infer,
-    .reference = all_reduce_reference,
+    .reference = copy_own,
 };
 
 /* ---- replica_reduce(x): by the lk_reduction in attrs.index. The parallelize pass builds it from
@@ -97,6 +96,24 @@ lk_value lk_sum_over_replicas(lk_graph *g, lk_value x) {
   if (!lk_is_float(dtype)) x = lk_cast(g, x, LK_F64);
   return lk_cast(g, lk_all_reduce(g, x, LK_SUM), dtype);
 }
+
+/* ---- join_replicas(x): the x of all attrs.index replicas, along axis 0 ---- */
+
+static lk_status join_infer(lk_node *node, const lk_type *in, lk_type *out) {
+  LK_REQUIRE(in->shape.rank > 0, "the input must not be a scalar");
+  *out = in[0];
+  out->shape.dims[0] *= node->attrs.index;
+  return LK_OK;
+}
+
+const lk_op_def lk_op_join_replicas = {
+    .name = "join_replicas",
+    .input_count = 1,
+    .output_count = 1,
+    .traits = LK_COLLECTIVE | LK_NO_GRADIENT | LK_ONE_DTYPE,
+    .infer = join_infer,
+    .reference = copy_own,
+};
 
 /* ---- The collectives on buckets ---- */
 

@@ -16,6 +16,8 @@ static lk_status launch(lk_kernel *base, lk_lane lane, void *const *operands, vo
   lk_comm *comm = self->comm;
   if (self->op == &lk_op_all_reduce)
     return comm->all_reduce(comm, operands[0], operands[1], self->count);
+  if (self->op == &lk_op_join_replicas)
+    return comm->join(comm, operands[0], operands[1], self->count * self->size);
   if (self->op == &lk_op_reduce_scatter)
     return comm->reduce_scatter(comm, operands[0], self->stride, self->count);
   if (self->op == &lk_op_all_gather)

@@ -37,8 +37,8 @@
   X(dropout) X(random_drop) X(cross_entropy) X(cross_entropy_grad) X(is_top_class) \
   /* quantize.c, and its formula in pointwise.c */ \
   X(quantize_weight) X(quantize_activation) X(round_to_levels) \
-  /* optimizers.c, exchange.c */ \
-  X(sum_squares) X(update) \
+  /* optimizers.c, table_rows.c, exchange.c */ \
+  X(sum_squares) X(update) X(add_rows) X(clear_rows) X(join_replicas) \
   X(replica_reduce) X(state) X(store) X(all_reduce) X(reduce_scatter) X(all_gather) X(barrier)
 // clang-format on
 
@@ -77,6 +77,10 @@ lk_status lk_check_epilogue(const lk_node *node, const lk_type *in, const lk_typ
 lk_value lk_number(lk_graph *g, lk_value like, double value);
 lk_value lk_scale(lk_graph *g, lk_value x, double factor);
 lk_value lk_zeros_like(lk_graph *g, lk_value x);
+
+lk_value lk_filled(lk_graph *g, lk_dtype dtype, lk_shape shape, double value);
+/* The vector 0, step, 2 * step and so on. */
+lk_value lk_positions(lk_graph *g, lk_dtype dtype, int64_t count, int64_t step);
 
 /* x, as a constant to the gradient. */
 lk_value lk_detach(lk_graph *g, lk_value x);

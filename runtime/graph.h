@@ -30,7 +30,10 @@ typedef enum lk_role {
   LK_GRADIENT, /* The gradient of weight `weight`. */
   LK_UPDATE,   /* The next value of weight `weight`. */
   LK_MEASURED, /* An activation, whose largest magnitude moves the range in weight `weight`. */
-  LK_KEPT,     /* Computed, and then dropped. */
+  /* In place of LK_GRADIENT, one after the other: rows of the weight, and what each one gets. */
+  LK_ROW_INDICES,
+  LK_ROW_GRADIENTS,
+  LK_KEPT, /* Computed, and then dropped. */
 } lk_role;
 
 typedef struct lk_result {

@@ -51,6 +51,27 @@ static void bf16_halves_the_gradients_on_the_wire(void **state) {
   print_message("bf16 moves the losses by %.2g\n", largest_gap(narrow, want));
 }
 
+/* The batch is large enough for a rank's rows to take several of its mailbox's slots. */
+static void tables_send_only_the_rows_looked_up(void **state) {
+  enum { BATCH = 200, LOOKUPS = 12, TABLE_BYTES = 2 * TABLE_ROWS * TABLE_WIDTH * 4 };
+  const char *options = test_text(
+      "--batch %d --steps %d --optimizer sgd --momentum 0.9 --lr 0.1 --checkpoint-every 0", BATCH,
+      STEPS);
+  use_hosts(2, 2);
+  double sent[2];
+  history losses[2];
+  for (table_use use = LOOKED_UP; use <= COMPUTED; use++) {
+    save_job(recommender(use), clicks(BATCH + 2));
+    double before = bytes_sent_by(2);
+    losses[use] = train_on_hosts(3, options);
+    sent[use] = (bytes_sent_by(2) - before) / STEPS;
+  }
+  expect_same_losses(losses[LOOKED_UP], losses[COMPUTED], 1e-5);
+  print_message("host2 sent %.0f bytes per step, and %.0f if dense\n", sent[0], sent[1]);
+  double row_bytes = BATCH / 3.0 * LOOKUPS * (4 * TABLE_WIDTH + 8);
+  expect(sent[COMPUTED] - sent[LOOKED_UP] > TABLE_BYTES - row_bytes, "the tables still travel");
+}
+
 /* ---- Faults ---- */
 
 static size_t count_matches(const char *pattern) {
@@ -136,6 +157,7 @@ int main(void) {
   const struct CMUnitTest tests[] = {
       TEST(sixteen_ranks_on_four_hosts_match_one),
       TEST(bf16_halves_the_gradients_on_the_wire),
+      TEST(tables_send_only_the_rows_looked_up),
       TEST(a_killed_rank_ends_the_job),
       TEST(a_stopped_rank_is_named),
       TEST(a_cut_link_ends_the_job),

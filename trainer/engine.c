@@ -91,7 +91,8 @@ static lk_status plan_state(lk_engine *engine, const lk_task *task, lk_arena *sc
   const lk_settings *settings = &engine->settings;
   const lk_graph *model = engine->model;
   bool *decays = lk_arena_alloc(scratch, (size_t)model->weight_count, sizeof *decays);
-  LK_ALLOCATED(decays);
+  bool *by_rows = lk_arena_alloc(scratch, (size_t)model->weight_count, sizeof *by_rows);
+  LK_ALLOCATED(decays && by_rows);
   LK_TRY(match_parameters(model, "no-decay", settings->no_decay, decays));
   for (int i = 0; i < model->weight_count; i++)
     decays[i] = !decays[i];
@@ -99,13 +100,14 @@ static lk_status plan_state(lk_engine *engine, const lk_task *task, lk_arena *sc
   lk_graph *step = NULL;
   lk_step_size size = lk_probe_size(task, 0);
   LK_TRY(lk_build_step(task, &size, scratch, &step));
+  LK_TRY(lk_choose_tables(engine, task, step, by_rows));
+  lk_bucket_rules rules = {decays, by_rows, (size_t)(settings->bucket_mb * (1 << 20))};
   for (int r = 0; r < settings->replicas; r++) {
     engine->layouts[r] = (lk_state_layout){
         .low = lk_low_dtype(settings),
         .sharded = settings->strategy == LK_STRATEGY_REDUCE,
         .moment_count = settings->optimizer == LK_SGD ? settings->momentum > 0 : 2};
-    LK_TRY(lk_plan_buckets(step, decays, (size_t)(settings->bucket_mb * (1 << 20)),
-                           lk_team_target(engine->team, r)->comm, &engine->arena,
+    LK_TRY(lk_plan_buckets(step, &rules, lk_team_target(engine->team, r)->comm, &engine->arena,
                            &engine->layouts[r]));
   }
   LK_REQUIRE(task->mode != LK_TRAINING || engine->layouts->bucket_count > 0,

@@ -134,6 +134,9 @@ int lk_parts_of(const lk_task *task, lk_batch batch);
 lk_portion lk_portion_of(lk_engine *engine, int replica, const lk_task *task, lk_batch batch,
                          int part);
 
+/* More than nearly any part will have: the longest sequence, and half as much again as the mean. */
+void lk_imagine_large(const lk_portion *own, lk_extent *extents);
+
 /* Before memory is reserved: compiles what one replica needs for batch `index`, or with ragged
  * data, for a large batch of as many samples. */
 lk_status lk_prepare_batch(lk_engine *engine, int replica, const lk_task *task, int64_t index);
@@ -145,5 +148,15 @@ lk_status lk_obtain_plan(lk_engine *engine, int replica, const lk_portion *own,
 
 /* Between steps, before the task goes away. */
 void lk_forget_plans(lk_engine *engine, const lk_task *task);
+
+/* ---- tables.c ---- */
+
+/* Marks the weights of which a global batch looks up few rows. `probe` is a step of any size. */
+lk_status lk_choose_tables(lk_engine *engine, const lk_task *task, const lk_graph *probe,
+                           bool *by_rows);
+
+/* Sets duty->lookups, in `arena`, if another replica may have more than this one. */
+lk_status lk_agree_on_lookups(const lk_task *task, const lk_step_size *size, lk_arena *arena,
+                              lk_duty *duty);
 
 #endif

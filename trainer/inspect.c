@@ -139,8 +139,9 @@ static void describe_step(inspection *self) {
   for (int i = 0; i < engine->layouts->bucket_count; i++) {
     const lk_bucket *bucket = &engine->layouts->buckets[i];
     self->failed |= json_array_append_new(
-        buckets, json_pack("{s:s, s:i, s:I}", "dtype", lk_dtype_name(bucket->dtype), "tensors",
-                           bucket->weight_count, "elements", (json_int_t)bucket->count));
+        buckets, json_pack("{s:s, s:i, s:I, s:s}", "dtype", lk_dtype_name(bucket->dtype), "tensors",
+                           bucket->weight_count, "elements", (json_int_t)bucket->count, "gradient",
+                           bucket->by_rows ? "rows" : "dense"));
   }
   put(self, "device", json_string(plan->target->device.name));
   put(self, "handles", handles);

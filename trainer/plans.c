@@ -70,8 +70,7 @@ static void measure(const lk_portion *own, lk_extent *extents) {
   lk_round_extents(task->sets, task->set_count, most_samples(own), extents);
 }
 
-/* More than nearly any part will have: the longest sequence, and half as much again as the mean. */
-static void imagine_large(const lk_portion *own, lk_extent *extents) {
+void lk_imagine_large(const lk_portion *own, lk_extent *extents) {
   const lk_task *task = own->task;
   int64_t samples = most_samples(own);
   for (int i = 0; i < task->set_count; i++) {
@@ -129,8 +128,10 @@ static lk_status add(lk_replica *replica, lk_target *target, const lk_portion *o
   lk_arena scratch = {0};
   lk_graph *step = NULL;
   lk_plan *plan = NULL;
+  lk_duty duty = own->duty;
   lk_status status = lk_build_step(task, &size, &scratch, &step);
-  if (status == LK_OK) status = lk_compile(step, &own->duty, target, &plan);
+  if (status == LK_OK) status = lk_agree_on_lookups(task, &size, &scratch, &duty);
+  if (status == LK_OK) status = lk_compile(step, &duty, target, &plan);
   lk_arena_free(&scratch);
   LK_TRY(status);
   *out = make_room(replica);
@@ -158,7 +159,7 @@ lk_status lk_prepare_batch(lk_engine *engine, int replica, const lk_task *task, 
   for (int part = 0; part < lk_parts_of(task, batch); part++) {
     lk_portion own = lk_portion_of(engine, replica, task, batch, part);
     lk_extent extents[LK_MAX_RAGGED_INPUTS];
-    imagine_large(&own, extents);
+    lk_imagine_large(&own, extents);
     LK_TRY(prepare(engine, replica, &own, extents));
   }
   return LK_OK;

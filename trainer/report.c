@@ -175,8 +175,8 @@ static lk_status add_ops(report *self, const json_t *replicas) {
 }
 
 static void add_replica(lk_writer *page, size_t number, const json_t *replica) {
-  static const char *const collectives[] = {"all_reduce", "reduce_scatter", "all_gather",
-                                            "barrier"};
+  static const char *const collectives[] = {"all_reduce", "join_replicas", "reduce_scatter",
+                                            "all_gather", "barrier"};
   static const char *const sizes[] = {"state_bytes", "workspace_bytes", "process_peak_bytes"};
   json_t *ops = json_object_get(replica, "op_ms");
   double feeding = fmax(number_in(ops, "feed"), 0);

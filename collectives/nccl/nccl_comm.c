@@ -149,14 +149,25 @@ static lk_status meet_other_threads(const lk_nccl_comm *self) {
   return self->shares_process ? self->host->barrier(self->host) : LK_OK;
 }
 
+static lk_status copy_own(const lk_nccl_comm *self, const void *in, void *out, size_t bytes) {
+  LK_TRY(lk_gpu_use(self->gpu));
+  LK_CUDA(cudaMemcpyAsync(out, in, bytes, cudaMemcpyDefault, stream_of(self)));
+  return LK_OK;
+}
+
 static lk_status all_reduce(lk_comm *comm, const double *in, double *out, size_t count) {
   const lk_nccl_comm *self = (const lk_nccl_comm *)comm;
+  if (comm->size == 1) return copy_own(self, in, out, count * sizeof *out);
   LK_TRY(lk_gpu_use(self->gpu));
-  if (comm->size == 1) {
-    LK_CUDA(cudaMemcpyAsync(out, in, count * sizeof *out, cudaMemcpyDefault, stream_of(self)));
-    return LK_OK;
-  }
   NCCL(ncclAllReduce(in, out, count, ncclFloat64, ncclSum, self->handle, stream_of(self)));
+  return meet_other_threads(self);
+}
+
+static lk_status join(lk_comm *comm, const void *in, void *out, size_t bytes) {
+  const lk_nccl_comm *self = (const lk_nccl_comm *)comm;
+  if (comm->size == 1) return copy_own(self, in, out, bytes);
+  LK_TRY(lk_gpu_use(self->gpu));
+  NCCL(ncclAllGather(in, out, bytes, ncclUint8, self->handle, stream_of(self)));
   return meet_other_threads(self);
 }
 
@@ -200,6 +211,7 @@ lk_nccl_comm lk_nccl_comm_of(lk_comm *host, lk_gpu *gpu) {
                   .members = 1,
                   .first_shard = host->rank,
                   .all_reduce = all_reduce,
+                  .join = join,
                   .reduce_scatter = reduce_scatter,
                   .all_gather = all_gather,
                   .barrier = barrier,

@@ -3,12 +3,22 @@
  * A bucket is reduced as soon as backward has filled it and those before it. Updates come last,
  * after a barrier, since the group's members read the same weights. Where one group holds every
  * replica and nothing is clipped, there is no separate reduction: the owner of a shard reads its
- * peers' gradients as it updates. */
+ * peers' gradients as it updates.
+ *
+ * A table that goes by rows is not reduced. Every replica gets all rows, adds up those of the part
+ * that it updates, and clears them afterwards. */
 #include "executor/passes/passes.h"
 
 #include "executor/passes/rewrite.h"
 
 #include <math.h>
+
+/* This replica's part of a table that goes by rows. */
+typedef struct table {
+  lk_attrs rows;
+  lk_range elements;
+  lk_value sums, indices;
+} table;
 
 typedef struct sharing {
   lk_rewrite rewrite;
@@ -17,6 +27,7 @@ typedef struct sharing {
   int *first_gradient, *next_gradient; /* Lists of results per old value, counted from 1. */
   int *stored;                         /* Per bucket: how many of its gradients are in place. */
   int reduced;                         /* How many buckets are. */
+  table *tables;                       /* Per bucket. */
 } sharing;
 
 static lk_value state_at(lk_graph *g, lk_location where, lk_dtype dtype, lk_shape shape) {
@@ -41,6 +52,7 @@ static lk_value gradients_at(const sharing *pass, const lk_bucket *bucket, int m
 
 static lk_value gradients_of(const sharing *pass, const lk_bucket *bucket, int member,
                              lk_range range) {
+  if (bucket->by_rows) return bucket_part(pass, bucket, LK_TABLE_GRADIENTS, range);
   return gradients_at(pass, bucket, member, range.begin, LK_SHAPE((int64_t)lk_range_size(range)));
 }
 
@@ -98,6 +110,7 @@ static void reduce_full_buckets(sharing *pass) {
   if (!pass->duty->updates || sums_while_updating(pass->duty)) return;
   for (; pass->reduced < layout->bucket_count; pass->reduced++) {
     const lk_bucket *bucket = &layout->buckets[pass->reduced];
+    if (bucket->by_rows) continue;
     if (pass->stored[pass->reduced] < bucket->weight_count) return;
     lk_value sums = gradients_of(pass, bucket, 0, (lk_range){0, bucket->count});
     lk_value own =
@@ -156,6 +169,66 @@ static void store_running_statistics(const sharing *pass) {
   }
 }
 
+/* ---- Tables that go by rows ---- */
+
+static lk_value from_all_replicas(const sharing *pass, lk_value old, lk_dtype dtype) {
+  lk_value own = pass->rewrite.map[old];
+  int replicas = pass->duty->comm->size;
+  if (replicas == 1) return own;
+  return lk_emit(pass->g, &lk_op_join_replicas, &(lk_attrs){.index = replicas},
+                 LK_INPUTS(own_share(pass, lk_cast(pass->g, own, dtype))));
+}
+
+/* `listed` is the table's LK_ROW_INDICES result. */
+static table sum_rows(const sharing *pass, const lk_result *listed) {
+  const lk_duty *duty = pass->duty;
+  const lk_shape *shape = &pass->g->weights[listed->weight].shape;
+  const lk_bucket *bucket = &duty->layout->buckets[duty->layout->slots[listed->weight].bucket];
+  size_t width = lk_span(shape, 1, shape->rank);
+  lk_range rows = {0, (size_t)shape->dims[0]};
+  if (duty->layout->sharded)
+    rows = lk_share(rows.end, (size_t)duty->comm->member, (size_t)duty->comm->members);
+  table own = {.rows = {.start = (int64_t)rows.begin, .end = (int64_t)rows.end},
+               .elements = {rows.begin * width, rows.end * width}};
+  own.sums = state_at(pass->g, lk_bucket_location(bucket, LK_TABLE_GRADIENTS, 0), LK_F32,
+                      LK_SHAPE(shape->dims[0], (int64_t)width));
+  own.indices = from_all_replicas(pass, listed[0].value, LK_I64);
+  lk_value gradients = from_all_replicas(pass, listed[1].value, LK_F32);
+  lk_emit(pass->g, &lk_op_add_rows, &own.rows, LK_INPUTS(own.sums, own.indices, gradients));
+  return own;
+}
+
+static void sum_tables(sharing *pass) {
+  const lk_graph *from = pass->rewrite.from;
+  for (const lk_result *each = from->results; each < from->results + from->result_count; each++)
+    if (each->role == LK_ROW_INDICES && pass->g->status == LK_OK)
+      pass->tables[pass->duty->layout->slots[each->weight].bucket] = sum_rows(pass, each);
+}
+
+/* The indices of a batch's earlier parts are gone. */
+static void clear_table(const sharing *pass, const lk_bucket *bucket, const table *own) {
+  if (!pass->duty->accumulates) {
+    lk_emit(pass->g, &lk_op_clear_rows, &own->rows, LK_INPUTS(own->sums, own->indices));
+    return;
+  }
+  lk_value sums = bucket_part(pass, bucket, LK_TABLE_GRADIENTS, own->elements);
+  lk_emit(pass->g, &lk_op_store, NULL, LK_INPUTS(sums, lk_zeros_like(pass->g, sums)));
+}
+
+/* ---- The update ---- */
+
+/* The part of a bucket's summed gradient that this replica alone counts, or LK_NO_VALUE. */
+static lk_value counted_gradients(const sharing *pass, int index) {
+  const lk_duty *duty = pass->duty;
+  const lk_bucket *bucket = &duty->layout->buckets[index];
+  lk_range own = lk_own_shard(duty->comm, bucket->count);
+  /* Every group has a table's whole sum, and the first one speaks for all. */
+  if (bucket->by_rows && duty->layout->sharded)
+    own = duty->comm->first_shard == 0 ? pass->tables[index].elements : (lk_range){0};
+  if (lk_range_size(own) == 0) return LK_NO_VALUE;
+  return gradients_of(pass, bucket, 0, own);
+}
+
 /* The squared norm of the summed gradient, in one part per bucket. */
 static lk_value gradient_squares(const sharing *pass) {
   const lk_duty *duty = pass->duty;
@@ -163,22 +236,21 @@ static lk_value gradient_squares(const sharing *pass) {
   lk_value *parts = lk_graph_alloc(g, (size_t)duty->layout->bucket_count, sizeof *parts);
   if (!parts) return LK_NO_VALUE;
   for (int i = 0; i < duty->layout->bucket_count; i++) {
-    const lk_bucket *bucket = &duty->layout->buckets[i];
-    lk_range own = lk_own_shard(duty->comm, bucket->count);
-    parts[i] = lk_range_size(own) ? lk_emit(g, &lk_op_sum_squares, NULL,
-                                            LK_INPUTS(gradients_of(pass, bucket, 0, own)))
-                                  : lk_constant(g, LK_F64, LK_SHAPE(1), (double[]){0});
+    lk_value own = counted_gradients(pass, i);
+    parts[i] = own ? lk_emit(g, &lk_op_sum_squares, NULL, LK_INPUTS(own))
+                   : lk_constant(g, LK_F64, LK_SHAPE(1), (double[]){0});
   }
   lk_value squares = lk_concat(g, duty->layout->bucket_count, parts, 0);
   return duty->comm->size > 1 ? all_reduce(pass, squares) : squares;
 }
 
-static void update_bucket(const sharing *pass, const lk_bucket *bucket, lk_value factors,
-                          lk_value squares) {
+static void update_bucket(const sharing *pass, int index, lk_value factors, lk_value squares) {
   const lk_duty *duty = pass->duty;
+  const lk_bucket *bucket = &duty->layout->buckets[index];
   lk_range own = duty->layout->sharded ? lk_own_shard(duty->comm, bucket->count)
                                        : (lk_range){0, bucket->count};
-  int sources = sums_while_updating(duty) ? duty->comm->members : 1;
+  if (bucket->by_rows) own = pass->tables[index].elements;
+  int sources = sums_while_updating(duty) && !bucket->by_rows ? duty->comm->members : 1;
   lk_value *inputs =
       lk_graph_alloc(pass->g, (size_t)LK_UPDATE_GRADIENTS + (size_t)sources, sizeof *inputs);
   lk_update_rule *rule = lk_graph_alloc(pass->g, 1, sizeof *rule);
@@ -197,6 +269,7 @@ static void update_bucket(const sharing *pass, const lk_bucket *bucket, lk_value
     inputs[LK_UPDATE_GRADIENTS + member] = gradients_of(pass, bucket, member, own);
   lk_attrs attrs = {.data = rule, .bytes = sizeof *rule};
   lk_emit(pass->g, &lk_op_update, &attrs, LK_UPDATE_GRADIENTS + sources, inputs);
+  if (bucket->by_rows) clear_table(pass, bucket, &pass->tables[index]);
 }
 
 static void update_weights(const sharing *pass) {
@@ -211,10 +284,11 @@ static void update_weights(const sharing *pass) {
   if (layout->sharded && duty->comm->members > 1 && !duty->comm->defers)
     lk_emit(g, &lk_op_barrier, NULL, 0, NULL);
   for (int i = 0; i < layout->bucket_count; i++)
-    update_bucket(pass, &layout->buckets[i], factors, squares);
+    update_bucket(pass, i, factors, squares);
 
   bool gathers = layout->sharded && duty->comm->members < duty->comm->size;
   for (int i = 0; gathers && i < layout->bucket_count; i++) {
+    if (layout->buckets[i].by_rows) continue;
     lk_value weights =
         bucket_part(pass, &layout->buckets[i], LK_WEIGHTS, (lk_range){0, layout->buckets[i].count});
     lk_emit(g, &lk_op_all_gather, NULL, LK_INPUTS(weights));
@@ -247,8 +321,9 @@ lk_status lk_parallelize(lk_graph **graph, const lk_duty *duty) {
       .duty = duty,
       .first_gradient = lk_arena_alloc(from->arena, (size_t)from->value_count, sizeof(int)),
       .next_gradient = lk_arena_alloc(from->arena, (size_t)from->result_count + 1, sizeof(int)),
-      .stored = lk_arena_alloc(from->arena, (size_t)duty->layout->bucket_count, sizeof(int))};
-  LK_ALLOCATED(pass.first_gradient && pass.next_gradient && pass.stored);
+      .stored = lk_arena_alloc(from->arena, (size_t)duty->layout->bucket_count, sizeof(int)),
+      .tables = lk_arena_alloc(from->arena, (size_t)duty->layout->bucket_count, sizeof(table))};
+  LK_ALLOCATED(pass.first_gradient && pass.next_gradient && pass.stored && pass.tables);
   LK_TRY(lk_rewrite_begin(&pass.rewrite, from, from->arena));
   pass.g = pass.rewrite.to;
   for (int i = 0; i < from->result_count; i++) {
@@ -260,6 +335,7 @@ lk_status lk_parallelize(lk_graph **graph, const lk_duty *duty) {
   for (const lk_node *node; (node = lk_rewrite_next(&pass.rewrite));)
     share_node(&pass, node);
   store_running_statistics(&pass);
+  sum_tables(&pass);
   if (duty->updates) update_weights(&pass);
   for (int i = 0; duty->rows && i < from->result_count; i++) {
     lk_result result = from->results[i];

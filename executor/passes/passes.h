@@ -76,7 +76,17 @@ typedef struct lk_duty {
   bool updates;     /* This is the batch's last part. */
   bool local_norms; /* Batch norm sees this replica's samples alone. */
   lk_chunking chunking;
+  /* Per weight: lk_count_lookups() of the replica with the most samples. NULL if this is one. */
+  const int64_t *lookups;
 } lk_duty;
+
+/* For each trained weight, how many rows its gradient is the sum of: one for each index that looks
+ * it up on axis 0, and all of them for any other use. */
+void lk_count_lookups(const lk_graph *step, int64_t *counts);
+
+/* Turns the gradients of the tables that go by rows into lists, which are as long on every replica.
+ * This pass comes right after differentiation. */
+lk_status lk_keep_rows_apart(lk_graph **graph, const lk_duty *duty);
 
 /* The name of the input that holds the optimizer's LK_UPDATE_FACTORS. */
 #define LK_FACTORS_INPUT "lockstep.factors"

@@ -143,7 +143,7 @@ lk_status lk_cuda_add(const lk_cuda_request *request, lk_cuda_tensor to, lk_cuda
 lk_cuda_preparer lk_cuda_pointwise, lk_cuda_store, lk_cuda_unslice, lk_cuda_concat,
     lk_cuda_random_drop;
 lk_cuda_preparer lk_cuda_sum, lk_cuda_pool, lk_cuda_pool_grad, lk_cuda_gather, lk_cuda_scatter_add,
-    lk_cuda_link_indices, lk_cuda_update;
+    lk_cuda_table_rows, lk_cuda_link_indices, lk_cuda_update;
 lk_cuda_preparer lk_cuda_channel_moments, lk_cuda_batch_statistics, lk_cuda_normalize,
     lk_cuda_normalize_sums;
 lk_cuda_preparer lk_cuda_softmax_rows, lk_cuda_top_k, lk_cuda_layer_norm, lk_cuda_layer_norm_grad;

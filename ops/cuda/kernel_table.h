@@ -11,6 +11,8 @@
   X(concat, lk_cuda_concat, ~0U) \
   X(gather, lk_cuda_gather, ~0U) \
   X(scatter_add, lk_cuda_scatter_add, 0) \
+  X(add_rows, lk_cuda_table_rows, 0) \
+  X(clear_rows, lk_cuda_table_rows, 0) \
   X(check_offsets, lk_cuda_offsets, 0) \
   X(add_up_lengths, lk_cuda_offsets, 0) \
   X(pad_rows, lk_cuda_sequence_rows, ~0U) \

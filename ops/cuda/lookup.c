@@ -1,4 +1,4 @@
-/* gather, scatter_add and link_indices. */
+/* gather, scatter_add, add_rows, clear_rows and link_indices. */
 #include "ops/cuda/cuda.h"
 
 /* A launch with a thread per vector of the rows. */
@@ -70,6 +70,22 @@ lk_status lk_cuda_scatter_add(const lk_cuda_request *request) {
                                     lookup->tables * lookup->index_count};
   LK_TRY(lk_cuda_start_from(request, all[ADDEND], all[TABLE]));
   return lk_cuda_launch(request, &launch, LK_TENSORS(all[ROWS], keys, all[TABLE]));
+}
+
+/* A GPU is a group of one, and so always takes the whole table. */
+lk_status lk_cuda_table_rows(const lk_cuda_request *request) {
+  enum { TABLE, INDICES, ROWS };
+  const lk_node *node = request->node;
+  lk_cuda_tensor table = lk_cuda_operand(request, TABLE);
+  if (node->attrs.start != 0 || node->attrs.end != table.type.shape.dims[0])
+    return lk_no_cuda_kernel();
+  if (node->op == &lk_op_clear_rows)
+    return lk_cuda_start_from(request, (lk_cuda_tensor){.operand = 0}, table);
+  lk_cuda_tensor rows = lk_cuda_operand(request, ROWS);
+  lk_launch launch = over_rows(request, "add_rows", table, rows);
+  lk_cuda_tensor keys;
+  LK_TRY(sort_keys(request, launch.arguments.lookup, lk_cuda_operand(request, INDICES), &keys));
+  return lk_cuda_launch(request, &launch, LK_TENSORS(rows, keys, table));
 }
 
 lk_status lk_cuda_link_indices(const lk_cuda_request *request) {

@@ -16,7 +16,7 @@ function(add_simulated_test name program)
   set_tests_properties(${name} PROPERTIES LABELS cuda FIXTURES_SETUP programs)
 endfunction()
 
-foreach(name ops passes attention chunks random_graphs worked_examples quantize training sync_batch_norm saving ragged mixing recompute feeding custom_ops)
+foreach(name ops passes attention chunks random_graphs worked_examples quantize training sync_batch_norm saving ragged mixing recompute feeding custom_ops tables)
   add_simulated_test(test_cuda_${name} test_${name})
 endforeach()
 add_simulated_test(test_cuda_parity test_cuda_parity)

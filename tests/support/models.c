@@ -198,3 +198,35 @@ samples ragged_tokens(int64_t count, int64_t longest, bool labels_each_token) {
   set.labels = random_tensor((lk_type){LK_I64, labels}, 0, TOKEN_CLASSES - 1, 7);
   return set;
 }
+
+lk_value large_table(lk_graph *g, const char *name, table_use use) {
+  lk_value table =
+      lk_parameter(g, name, LK_SHAPE(TABLE_ROWS, TABLE_WIDTH), (lk_init){.deviation = 0.3});
+  return use == COMPUTED ? lk_mul(g, table, lk_scalar(g, LK_F32, 1)) : table;
+}
+
+lk_graph *recommender(table_use use) {
+  lk_graph *g = new_graph();
+  lk_value ids = lk_input(g, "x", LK_I64, LK_SHAPE(LK_UNKNOWN, 4));
+  lk_value users = large_table(g, "users", use);
+  lk_value items = large_table(g, "items", use);
+  lk_value kinds = lk_parameter(g, "kinds", LK_SHAPE(999, TABLE_WIDTH), (lk_init){.deviation = 1});
+  lk_value others = lk_cast(g, lk_mod(g, ids, lk_scalar(g, LK_I64, 999)), LK_I32);
+  lk_value x = lk_gather(g, users, ids, 0);
+  x = lk_mul(g, x, lk_gather(g, kinds, others, 0));
+  x = lk_add(g, x, lk_gather(g, users, others, 0));
+  x = lk_add(g, x, lk_gather(g, items, ids, 0));
+  x = lk_tanh(g, lk_reduce_sum(g, x, 1, (int[]){1}, false));
+  lk_output(g, "logits",
+            use == TIED ? lk_linear(g, x, items, LK_NO_VALUE) : dense(g, "head", x, 2));
+  return g;
+}
+
+samples clicks(int64_t count) {
+  enum { STRIDE = (TABLE_ROWS - 1) / 17 };
+  samples set = {random_tensor((lk_type){LK_I64, LK_SHAPE(count, 4)}, -17, 17, 8),
+                 random_tensor((lk_type){LK_I64, LK_SHAPE(count)}, 0, 1, 9)};
+  for (size_t i = 0; i < lk_size(&set.x); i++)
+    lk_set(&set.x, i, lk_get(&set.x, i) * STRIDE);
+  return set;
+}

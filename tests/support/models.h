@@ -27,6 +27,15 @@ lk_graph *sequence_tagger(void);
 /* The second sequence is empty. */
 samples ragged_tokens(int64_t count, int64_t longest, bool labels_each_token);
 
+/* A product with 1 makes a table COMPUTED, which changes no result but keeps its gradient dense. */
+typedef enum table_use { LOOKED_UP, COMPUTED, TIED } table_use;
+enum { TABLE_ROWS = 8195, TABLE_WIDTH = 33 };
+lk_value large_table(lk_graph *g, const char *name, table_use use);
+/* Two large tables and a small one. With TIED, the second is also a layer's weights. */
+lk_graph *recommender(table_use use);
+/* Four ids per sample: some negative, many repeated, and from every part of the tables. */
+samples clicks(int64_t count);
+
 /* ---- Layers, whose weights' names start with `name` ---- */
 
 typedef struct convolution {

@@ -7,6 +7,7 @@ typedef struct scatter {
   lk_cpu_kernel cpu;
   lk_lookup lookup;
   size_t out_bytes;
+  bool adds;
 } scatter;
 
 static lk_status begin(const lk_cpu_call *call) {
@@ -55,5 +56,56 @@ static lk_status prepare(const lk_cpu_request *request, lk_cpu_kernel *cpu) {
   return LK_OK;
 }
 
-lk_cpu_entries LK_OF_BUILD(lk_scatter_entries) = {{&lk_op_scatter_add, prepare, sizeof(scatter), 0},
-                                                  {0}};
+/* ---- add_rows and clear_rows. Threads split the table's rows. ---- */
+
+enum { TABLE, ADDED = 2 };
+
+static lk_status run_on_table(const lk_cpu_call *call) {
+  const scatter *kernel = (const scatter *)call->kernel;
+  const size_t width = kernel->lookup.width;
+  const lk_floats table = lk_fp32(call->operands[TABLE]);
+  const lk_floats added = kernel->adds ? lk_operand(call, ADDED) : lk_fp32(NULL);
+  const lk_attrs *attrs = &kernel->cpu.attrs;
+  lk_range part = lk_part_of(call, (size_t)(attrs->end - attrs->start));
+  size_t begin = ((size_t)attrs->start + part.begin) * width;
+  size_t length = lk_range_size(part) * width;
+  for (size_t first = 0; first < kernel->lookup.rows; first += LK_ROWS_AT_ONCE) {
+    size_t starts[LK_ROWS_AT_ONCE];
+    size_t sources[LK_ROWS_AT_ONCE];
+    lk_range rows = {first, LK_MIN(kernel->lookup.rows, first + LK_ROWS_AT_ONCE)};
+    LK_TRY(lk_locate_rows(&kernel->lookup, call->operands[INDICES], rows, starts));
+    size_t count = 0;
+    for (size_t row = rows.begin; row < rows.end; row++) {
+      starts[count] = starts[row - first];
+      sources[count] = row * width;
+      count += starts[count] - begin < length;
+    }
+    lk_prefetch_rows(table.data, starts, count, sizeof(float), width * sizeof(float));
+    for (size_t k = 0; k < count; k++) {
+      if (added.data) {
+        LK_EACH_VECTOR(width,
+                       lk_accumulate(table, starts[k] + i, n, lk_load(added, sources[k] + i, n)));
+      } else {
+        LK_EACH_VECTOR(width, lk_store(table, starts[k] + i, n, lk_splat(0)));
+      }
+    }
+  }
+  return LK_OK;
+}
+
+static lk_status prepare_on_table(const lk_cpu_request *request, lk_cpu_kernel *cpu) {
+  scatter *kernel = (scatter *)cpu;
+  kernel->lookup = lk_lookup_of(request->node, &lk_operand_info(request, TABLE)->type.shape,
+                                &lk_operand_info(request, INDICES)->type);
+  kernel->adds = request->node->op == &lk_op_add_rows;
+  cpu->run = run_on_table;
+  lk_cpu_split(request, cpu, kernel->lookup.rows * kernel->lookup.width, 0);
+  return LK_OK;
+}
+
+lk_cpu_entries LK_OF_BUILD(lk_scatter_entries) = {
+    {&lk_op_scatter_add, prepare, sizeof(scatter), 0},
+    {&lk_op_add_rows, prepare_on_table, sizeof(scatter), 0},
+    {&lk_op_clear_rows, prepare_on_table, sizeof(scatter), 0},
+    {0},
+};
