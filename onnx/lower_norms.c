@@ -113,13 +113,6 @@ static lk_status lower_layer_norm(const lk_onnx_call *call) {
   return lk_onnx_give(call, lk_cast(g, y, lk_dtype_of(g, call->inputs[1])));
 }
 
-static bool is_constant_full_of(const lk_graph *g, lk_value value, double number) {
-  lk_tensor constant = lk_constant_of(g, value);
-  for (size_t i = 0; constant.data && i < lk_size(&constant); i++)
-    if (lk_get(&constant, i) != number) return false;
-  return constant.data != NULL;
-}
-
 /* Instance norm has a group per channel. Before opset 21, the scale and bias are per group. */
 static lk_status lower_group_norm(const lk_onnx_call *call) {
   lk_graph *g = call->g;
@@ -140,7 +133,7 @@ static lk_status lower_group_norm(const lk_onnx_call *call) {
     LK_TRY(lk_require_type(&lk_info(g, vector)->type, lk_dtype_of(g, y), LK_SHAPE(lk_dim(g, y, 1)),
                            i == 1 ? "the scale" : "the bias"));
     /* PyTorch writes group norm as an instance norm with such vectors, and then applies its own. */
-    if (is_constant_full_of(g, vector, i == 1 ? 1 : 0)) continue;
+    if (lk_is_filled_with(g, vector, i == 1 ? 1 : 0)) continue;
     y = (i == 1 ? lk_mul : lk_add)(g, y, lk_per_channel(g, vector, lk_rank_of(g, y)));
   }
   return lk_onnx_give(call, lk_cast(g, lk_reshape(g, y, shape), lk_dtype_of(g, call->inputs[0])));

@@ -89,3 +89,11 @@ lk_value lk_positions(lk_graph *g, lk_dtype dtype, int64_t count, int64_t step) 
     lk_store_integer(elements, dtype, (size_t)i, i * step);
   return lk_graph_add_constant(g, &(lk_type){dtype, LK_SHAPE(count)}, elements);
 }
+
+bool lk_is_filled_with(const lk_graph *g, lk_value x, double value) {
+  lk_tensor constant = lk_constant_of(g, x);
+  size_t count = constant.data ? lk_size(&constant) : 0;
+  for (size_t i = 0; i < count; i++)
+    if (lk_get(&constant, i) != value) return false;
+  return constant.data != NULL;
+}

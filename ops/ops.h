@@ -28,9 +28,9 @@
   /* matmul.c, conv.c, pool.c */ \
   X(matmul) X(gemm) X(conv) X(conv_input_grad) X(conv_filter_grad) \
   X(max_pool) X(max_pool_grad) X(average_pool) X(average_pool_grad) \
-  /* batch_norm.c, layer_norm.c */ \
+  /* batch_norm.c, layer_norm.c, group_norm.c */ \
   X(batch_norm) X(channel_moments) X(batch_statistics) X(normalize) X(normalize_sums) \
-  X(normalize_grad) X(layer_norm) X(layer_norm_grad) \
+  X(normalize_grad) X(layer_norm) X(layer_norm_grad) X(group_norm) X(group_norm_grad) \
   /* softmax.c, attention.c, dropout.c, losses.c */ \
   X(softmax) X(row_softmax) X(row_softmax_grad) X(attention) X(attention_grad) \
   X(general_attention) X(general_attention_grad) \
@@ -79,6 +79,8 @@ lk_value lk_scale(lk_graph *g, lk_value x, double factor);
 lk_value lk_zeros_like(lk_graph *g, lk_value x);
 
 lk_value lk_filled(lk_graph *g, lk_dtype dtype, lk_shape shape, double value);
+/* Whether x is a constant with no other element. */
+bool lk_is_filled_with(const lk_graph *g, lk_value x, double value);
 /* The vector 0, step, 2 * step and so on. */
 lk_value lk_positions(lk_graph *g, lk_dtype dtype, int64_t count, int64_t step);
 

@@ -59,6 +59,7 @@ typedef enum lk_layout {
   LK_CHANNELS_LAST, /* Dense, with axis 1 innermost. */
   LK_MATRICES,      /* The last two axes are a row-major or column-major matrix. */
   LK_HEADS,         /* An input with row-major matrices; an output with axes 1 and 2 swapped. */
+  LK_LIKE_OUTPUT,   /* An input that lies as the first output does. */
 } lk_layout;
 
 /* What `sample_axis` returns in place of an axis. */

@@ -101,6 +101,13 @@ lk_view lk_dense_view(const lk_shape *shape, const int *order) {
   return view;
 }
 
+lk_view lk_channels_last_view(const lk_shape *shape) {
+  int order[LK_MAX_RANK] = {0};
+  for (int place = 1; place < shape->rank; place++)
+    order[place] = place + 1 < shape->rank ? place + 1 : 1;
+  return lk_dense_view(shape, order);
+}
+
 void lk_view_order(const lk_shape *shape, const lk_view *view, int *order) {
   for (int axis = 0; axis < shape->rank; axis++) {
     int place = axis;

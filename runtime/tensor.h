@@ -49,6 +49,8 @@ typedef struct lk_view {
 
 /* A view with no gaps. `order` lists the axes from the outermost; NULL means row-major. */
 lk_view lk_dense_view(const lk_shape *shape, const int *order);
+/* Dense, with axis 1 innermost. */
+lk_view lk_channels_last_view(const lk_shape *shape);
 /* The axes from the largest stride to the smallest. */
 void lk_view_order(const lk_shape *shape, const lk_view *view, int *order);
 /* Compares strides, on the axes longer than 1. */

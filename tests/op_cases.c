@@ -356,6 +356,12 @@ const op_case op_cases[] = {
     /* ---- Softmax, attention and dropout ---- */
     {&lk_op_softmax, "f32[3,1]=-1,0.5,2", "f32[3,1]=0.03911257,0.1752904,0.785597", "f32[] ! outside rank 0"},
     {&lk_op_softmax, "f32[3,17,5]", .attrs = {.axis = -2}},
+    {&lk_op_group_norm, "f32[1,2,2]=1,3,10,2 f32[2]=2,1 f32[2]=0,5", "f32[1,2,2]=-2,2,6,4 f32[2,2]=2,1,6,0.25",
+     "f32[1,3,2] f32[3] ! do not split", {.groups = 2}},
+    {&lk_op_group_norm, "f32[3,6,47,53] f32[6] f32[6]", .attrs = {.groups = 2, .epsilon = 0x1p-16}},
+    {&lk_op_group_norm, "f32[5,35,1] f32[35]", .attrs = {.groups = 5, .epsilon = 0x1p-16}},
+    {&lk_op_group_norm_grad, "f32[1,1,4]=1,1,3,3 f32[1,1,4]=4,0,0,0 f32[1,2]=2,1 f32[1]=2",
+     "f32[1,1,4]=4,-4,0,0 f32[1]=-4 f32[1]=4", "f32[1,1,4] f32[1,1,4] f32[2] f32[1] ! the statistics must be", {.groups = 1}},
     {&lk_op_row_softmax, X, "f32[3]=0.03911257,0.1752904,0.785597", "f32[] ! must not be a scalar"},
     {&lk_op_row_softmax, "f32[2]=-1e30,-1e30", "f32[2]=0.5,0.5", .constants = ~0U, .exceeds_fp16 = true},
     {&lk_op_row_softmax, "f32[401,133]~90:110"},

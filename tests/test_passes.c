@@ -90,6 +90,28 @@ static lk_value centred_on_another_axis(lk_graph *g, const lk_value *x) {
   return centred_and_normed(g, x[0], 1, -1);
 }
 
+static lk_value normed_in_groups(lk_graph *g, lk_value x, int64_t groups, double scale) {
+  lk_value rows = lk_reshape(g, x, LK_SHAPE(LK_SAME_DIM, groups, LK_UNKNOWN));
+  lk_value scales = lk_expand(g, lk_number(g, x, scale), LK_SHAPE(lk_dim(g, rows, 2)));
+  return lk_reshape(g, lk_layer_norm(g, rows, scales, LK_NO_VALUE, 1e-5), lk_shape_of(g, x));
+}
+
+static lk_value group_norm(lk_graph *g, const lk_value *x) {
+  return lk_add(g, lk_mul(g, normed_in_groups(g, x[0], 3, 1), x[1]), x[2]);
+}
+
+static lk_value group_norm_of_channels_last(lk_graph *g, const lk_value *x) {
+  return group_norm(g, (lk_value[]){lk_move_axis(g, x[0], -1, 1), x[1], x[2]});
+}
+
+static lk_value groups_across_channels(lk_graph *g, const lk_value *x) {
+  return normed_in_groups(g, x[0], 4, 1);
+}
+
+static lk_value scaled_within_groups(lk_graph *g, const lk_value *x) {
+  return normed_in_groups(g, x[0], 3, 2);
+}
+
 static lk_value gated_by_erf(lk_graph *g, lk_value x, double divisor) {
   lk_value gate = plus(g, lk_erf(g, lk_div(g, x, lk_number(g, x, divisor))), 1);
   return lk_scale(g, lk_mul(g, x, gate), 0.5);
@@ -169,6 +191,13 @@ static void patterns_fire_and_near_misses_do_not(void **state) {
       {spelled_layer_norm, "f32[3,4,9] f32[9] f32[9]", " sum ", false},
       {norm_of_channels, "f32[3,9,4]", " sum ", false},
       {centred_on_another_axis, "f32[3,4,9]", " sum ", true},
+      {group_norm, "f32[2,6,5,4] f32[6,1,1] f32[6,1,1]", " mul ", false},
+      {group_norm, "f32[2,6,5,4] f32[6,1,1] f32[6,1,1]", " add ", false},
+      {group_norm, "f32[2,6,6,4] f32[6,1] f32[6,1,1]", " layer_norm ", false},
+      {group_norm_of_channels_last, "f32[5,19,21,21] f32[21,1,1] f32[21,1,1]", " layer_norm ",
+       false},
+      {groups_across_channels, "f32[2,6,5,4]", " group_norm ", false},
+      {scaled_within_groups, "f32[2,6,5,4]", " group_norm ", false},
       {spelled_gelu, "f32[3,37]", " gelu_grad ", true},
       {wider_gelu, "f32[3,37]", " gelu_grad ", false},
       {spelled_gelu_tanh, "f32[3,37]", " gelu_tanh_grad ", true},
@@ -183,8 +212,22 @@ static void patterns_fire_and_near_misses_do_not(void **state) {
   for (size_t i = 0; i < LK_COUNT(rows); i++) {
     const char *ops = check_formula(rows[i].build, rows[i].inputs, LK_F32);
     if (runs_in(LK_BF16)) ops = check_formula(rows[i].build, rows[i].inputs, LK_BF16);
-    expect((strstr(ops, rows[i].op) != NULL) == rows[i].runs, "row %zu ran:%s", i, ops);
+    bool is_expanded = tests_on_gpu() && (rows[i].build == group_norm ||
+                                          rows[i].build == group_norm_of_channels_last);
+    expect(is_expanded || (strstr(ops, rows[i].op) != NULL) == rows[i].runs, "row %zu ran:%s", i,
+           ops);
   }
+}
+
+/* The kernel first measures each group from its first element. */
+static void group_norm_survives_a_far_first_element(void **state) {
+  value_list inputs = parse_tensors("f32[1,3,200,200]~999:1001 f32[3,1,1] f32[3,1,1]", LK_F32);
+  lk_set(&inputs.items[0].tensor, 0, 0);
+  value_list want = reference_of_formula(group_norm, inputs);
+  lk_graph *step = step_of_formula(group_norm, &inputs);
+  expect_ok(lk_raise(&step));
+  value_list got = run_compiled(step, &inputs, &(backend_choice){LK_F32, 1});
+  expect_same_tensor("y", &got.items[0].tensor, &want.items[0].tensor, tolerance_of(LK_F32));
 }
 
 /* ---- Lanes ---- */
@@ -213,6 +256,7 @@ static void lanes_wait_only_for_what_they_touch(void **state) {
 int main(void) {
   const struct CMUnitTest tests[] = {
       TEST(patterns_fire_and_near_misses_do_not),
+      TEST(group_norm_survives_a_far_first_element),
       TEST(lanes_wait_only_for_what_they_touch),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);

@@ -114,6 +114,8 @@ const op_summary op_summaries[] = {
     {"normalize_sums", NULL, "The sums that batch norm's gradient exchanges."},
     {"normalize_grad", NULL, "Batch norm's gradient for its input."},
     {"layer_norm_grad", NULL, "Layer norm's gradients."},
+    {"group_norm", NULL, "Group or instance norm, with its scale and bias."},
+    {"group_norm_grad", NULL, "Its gradients."},
     {"row_softmax", NULL, "Softmax along the last axis."},
     {"row_softmax_grad", NULL, "Its gradient."},
     {"attention_grad", NULL, "Attention's gradients, which compute the probabilities again."},

@@ -8,11 +8,9 @@ typedef struct placing {
 } placing;
 
 static lk_view view_for(const lk_shape *shape, lk_layout layout, bool is_output) {
+  if (layout == LK_CHANNELS_LAST) return lk_channels_last_view(shape);
   int order[LK_MAX_RANK] = {0, 1, 2, 3, 4, 5, 6, 7};
-  if (layout == LK_CHANNELS_LAST) {
-    for (int place = 1; place < shape->rank; place++)
-      order[place] = place + 1 < shape->rank ? place + 1 : 1;
-  } else if (layout == LK_HEADS && is_output) {
+  if (layout == LK_HEADS && is_output) {
     order[1] = 2;
     order[2] = 1;
   }
@@ -98,19 +96,22 @@ static lk_view output_view(const lk_rewrite *rewrite, int output) {
   return view_for(shape, node->op->output_layout, true);
 }
 
+static lk_layout input_layout(const lk_op_def *op, int input) {
+  if (input > 0 && input == op->addend_input) return LK_LIKE_OUTPUT;
+  return op->input_layouts[op->input_count == LK_VARIADIC ? 0 : input];
+}
+
 static void place_kernel(placing *pass) {
   lk_rewrite *rewrite = &pass->rewrite;
   lk_node *node = &rewrite->node;
-  const lk_op_def *op = node->op;
-  for (int i = 0; i < node->input_count; i++) {
-    lk_layout layout = op->input_layouts[op->input_count == LK_VARIADIC ? 0 : i];
-    if (i == 0 || i != op->addend_input)
-      node->inputs[i] = arranged_as(pass, rewrite->old->inputs[i], layout);
-  }
+  const lk_value *old = rewrite->old->inputs;
+  for (int i = 0; i < node->input_count; i++)
+    if (input_layout(node->op, i) != LK_LIKE_OUTPUT)
+      node->inputs[i] = arranged_as(pass, old[i], input_layout(node->op, i));
   lk_view first = node->output_count ? output_view(rewrite, 0) : (lk_view){0};
-  if (op->addend_input)
-    node->inputs[op->addend_input] =
-        arranged(pass, rewrite->old->inputs[op->addend_input], LK_ROW_MAJOR, first);
+  for (int i = 0; i < node->input_count; i++)
+    if (input_layout(node->op, i) == LK_LIKE_OUTPUT)
+      node->inputs[i] = arranged(pass, old[i], LK_LIKE_OUTPUT, first);
   lk_rewrite_keep(rewrite);
   for (int i = 0; i < node->output_count; i++)
     give_storage(rewrite->to, rewrite->outputs[i], i ? output_view(rewrite, i) : first);

@@ -17,6 +17,9 @@ lk_value lk_without_factors(const lk_graph *g, lk_value value, double *scale);
 
 /* ---- raise_formulas.c ---- */
 
+/* A constant vector. */
+lk_value lk_ones(lk_graph *g, int64_t count);
+
 /* Layer and RMS norm, and then their scale and bias. */
 lk_value lk_raise_row_norm(lk_graph *g, const lk_node *node);
 lk_value lk_raise_gelu(lk_graph *g, const lk_node *node);
@@ -29,5 +32,10 @@ const lk_node *lk_guarded_softmax(const lk_graph *g, const lk_node *node);
 /* ---- raise_attention.c ---- */
 
 lk_status lk_raise_attention(lk_graph **graph);
+
+/* ---- raise_group_norm.c ---- */
+
+/* The norm, and then its scale and bias. */
+lk_value lk_raise_group_norm(lk_graph *g, const lk_node *node);
 
 #endif

@@ -67,6 +67,8 @@ static lk_value raise_pointwise_conv(lk_graph *g, const lk_node *conv) {
 }
 
 static lk_value raise_node(lk_graph *g, const lk_node *node) {
+  lk_value grouped = lk_raise_group_norm(g, node);
+  if (grouped) return grouped;
   if (node->op == &lk_op_where) return lk_raise_guarded_softmax(g, node);
   if (node->op == &lk_op_add || node->op == &lk_op_mul || node->op == &lk_op_div) {
     lk_value raised = lk_raise_row_norm(g, node);

@@ -50,6 +50,13 @@ static lk_value under_root(const lk_graph *g, lk_value value, bool is_factor) {
   return node && node->op == &lk_op_sqrt ? node->inputs[0] : LK_NO_VALUE;
 }
 
+lk_value lk_ones(lk_graph *g, int64_t count) {
+  float *ones = lk_graph_alloc(g, (size_t)count, sizeof *ones);
+  for (int64_t i = 0; ones && i < count; i++)
+    ones[i] = 1;
+  return lk_graph_add_constant(g, &(lk_type){LK_F32, LK_SHAPE(count)}, ones);
+}
+
 static lk_value raise_normalizing(lk_graph *g, lk_value x, lk_value radicand) {
   lk_attrs attrs = {0};
   int axis = 0;
@@ -64,27 +71,15 @@ static lk_value raise_normalizing(lk_graph *g, lk_value x, lk_value radicand) {
     return LK_NO_VALUE;
   attrs.uncentred = !uncentred;
   lk_value rows = lk_move_axis(g, uncentred ? uncentred : x, axis, -1);
-  lk_type type = {LK_F32, LK_SHAPE(lk_dim(g, rows, -1))};
-  float *ones = lk_graph_alloc(g, lk_elements(&type.shape), sizeof *ones);
-  for (size_t i = 0; ones && i < lk_elements(&type.shape); i++)
-    ones[i] = 1;
-  lk_value scale = lk_graph_add_constant(g, &type, ones);
+  lk_value scale = lk_ones(g, lk_dim(g, rows, -1));
   return lk_move_axis(g, lk_emit(g, &lk_op_layer_norm, &attrs, LK_INPUTS(rows, scale)), -1, axis);
-}
-
-static bool is_all_ones(const lk_graph *g, lk_value value) {
-  lk_tensor constant = lk_constant_of(g, value);
-  bool all = constant.data != NULL;
-  for (size_t i = 0; all && i < lk_size(&constant); i++)
-    all = lk_get(&constant, i) == 1;
-  return all;
 }
 
 /* Makes `vector` the scale or the bias of a norm that has none. */
 static lk_value raise_affine(lk_graph *g, lk_value normalized, lk_value vector, bool scales) {
   const lk_node *norm = lk_private_producer(g, normalized, &lk_op_layer_norm);
   lk_shape row = LK_SHAPE(lk_dim(g, normalized, -1));
-  if (!norm || norm->inputs[2] || (scales && !is_all_ones(g, norm->inputs[1])) ||
+  if (!norm || norm->inputs[2] || (scales && !lk_is_filled_with(g, norm->inputs[1], 1)) ||
       !lk_shape_equal(&lk_info(g, vector)->type.shape, &row))
     return LK_NO_VALUE;
   lk_value inputs[] = {norm->inputs[0], norm->inputs[1], LK_NO_VALUE};
