@@ -143,6 +143,14 @@ static void store_tile(char *data, lk_dtype dtype, const struct lk_walk_tensor *
   }
 }
 
+/* Rows that follow each other in all operands are one long row, which wastes no lanes. */
+static extent as_one_row(extent size, const tile *result, const tile *in) {
+  bool is_dense = result->row_stride == (int64_t)size.columns;
+  for (int k = 0; k < 3; k++)
+    is_dense &= in[k].column_mask && in[k].row_stride == (int64_t)size.columns;
+  return is_dense ? (extent){1, size.rows * size.columns} : size;
+}
+
 static void run_tile(const lk_tiling *tiling, char *const *corners, extent size) {
   alignas(LK_ALIGNMENT) float buffers[REGISTERS][TILE];
   tile registers[REGISTERS];
@@ -162,7 +170,7 @@ static void run_tile(const lk_tiling *tiling, char *const *corners, extent size)
                  registers[step->operands[2]]};
     int stream = tiling->streams[s];
     lk_floats coming = {corners[stream], tiling->dtypes[stream] == LK_BF16};
-    loops[step->formula](*result, in, size, coming);
+    loops[step->formula](*result, in, as_one_row(size, result, in), coming);
   }
   if (!direct)
     store_tile(corners[0], tiling->dtypes[0], &tensors[0], size, buffers[LK_CHAIN_INPUTS + last]);

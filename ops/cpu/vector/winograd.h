@@ -61,26 +61,26 @@ typedef struct lk_tiled_image {
   int64_t origin[2]; /* Where the first tile's square starts. */
 } lk_tiled_image;
 
-typedef struct lk_tiling {
+typedef struct lk_conv_tiling {
   lk_scheme_name scheme;
   lk_tiled_image source, target;
   size_t down, across, rows; /* Tiles in an image, and rows of them in all samples. */
   size_t count;              /* Of tiles; for a filter's gradient in bf16, of pairs of them. */
   size_t groups;
   size_t tile_parts, channel_parts; /* The threads' grid over the tiles and the target's vectors. */
-} lk_tiling;
+} lk_conv_tiling;
 
 #define lk_tile_convolution LK_OF_BUILD(lk_tile_convolution)
 
 /* Returns false for a node that minimal filtering does not suit. That never depends on the batch,
  * so that a sample is rounded alike on any rank count. It sets the kernel's part count. */
-bool lk_tile_convolution(const lk_cpu_request *request, lk_cpu_kernel *cpu, lk_tiling *out);
+bool lk_tile_convolution(const lk_cpu_request *request, lk_cpu_kernel *cpu, lk_conv_tiling *out);
 
-static inline lk_range lk_tiles_of_part(const lk_tiling *tiling, int part) {
+static inline lk_range lk_tiles_of_part(const lk_conv_tiling *tiling, int part) {
   return lk_share(tiling->count, (size_t)part / tiling->channel_parts, tiling->tile_parts);
 }
 
-static inline lk_range lk_vectors_of_part(const lk_tiling *tiling, int part) {
+static inline lk_range lk_vectors_of_part(const lk_conv_tiling *tiling, int part) {
   return lk_share(tiling->target.channels / LK_LANES, (size_t)part % tiling->channel_parts,
                   tiling->channel_parts);
 }
@@ -90,7 +90,7 @@ typedef struct lk_group {
   lk_range sources, vectors; /* All its source channels, and its vectors within the range. */
 } lk_group;
 
-static inline lk_group lk_first_group(const lk_tiling *tiling, lk_range vectors) {
+static inline lk_group lk_first_group(const lk_conv_tiling *tiling, lk_range vectors) {
   size_t per_group = tiling->target.channels / tiling->groups / LK_LANES;
   size_t depth = tiling->source.channels / tiling->groups;
   size_t group = vectors.begin / per_group;
@@ -104,7 +104,7 @@ typedef struct lk_run {
 } lk_run;
 
 /* The first run of a range of tiles. */
-static inline lk_run lk_run_from(const lk_tiling *tiling, lk_range tiles) {
+static inline lk_run lk_run_from(const lk_conv_tiling *tiling, lk_range tiles) {
   size_t column = tiles.begin % tiling->across;
   return (lk_run){tiles.begin / tiling->across, column,
                   LK_MIN(lk_range_size(tiles), tiling->across - column)};

@@ -10,10 +10,10 @@ enum { CHUNK_WORDS = 128, BLOCK = LK_FILTER_AREA * LK_LANES };
 /* A part's room holds a chunk's points as [vector][point][word], first the source's. */
 typedef struct filter_conv {
   lk_cpu_kernel cpu;
-  lk_tiling tiling;
+  lk_conv_tiling tiling;
   size_t per_group; /* Vectors of source channels. */
   size_t chunk, point_pitch, vector_pitch;
-  
+
   size_t blocks;
 } filter_conv;
 
@@ -79,11 +79,12 @@ LK_INLINE void add_taps(const lk_scheme *scheme, lk_point_sums *sums, size_t wid
 }
 
 /* Adds a chunk's products to the blocks of these target channels. */
-LK_INLINE void add_chunk(const lk_cpu_call *call, const lk_scheme *scheme, lk_range channels, size_t words,
-                         bool is_first) {
+LK_INLINE void add_chunk(const lk_cpu_call *call, const lk_scheme *scheme, lk_range channels,
+                         size_t words, bool is_first) {
   const filter_conv *kernel = conv_of(call);
   const lk_real *room = lk_part_room(call, call->part);
-  float *blocks = blocks_of(call, (size_t)call->part / kernel->tiling.channel_parts) + channels.begin * kernel->per_group * BLOCK;
+  float *blocks = blocks_of(call, (size_t)call->part / kernel->tiling.channel_parts) +
+                  channels.begin * kernel->per_group * BLOCK;
   lk_point_sums sums[LK_MOST_POINTS * LK_MOST_POINTS];
   for (size_t column = 0; column < kernel->per_group; column += LK_POINT_VECTORS) {
     size_t width = LK_MIN(kernel->per_group - column, LK_POINT_VECTORS);
@@ -97,7 +98,8 @@ LK_INLINE void add_chunk(const lk_cpu_call *call, const lk_scheme *scheme, lk_ra
   }
 }
 
-LK_INLINE void sum_group(const lk_cpu_call *call, const lk_scheme *scheme, lk_group group, bool is_bf16) {
+LK_INLINE void sum_group(const lk_cpu_call *call, const lk_scheme *scheme, lk_group group,
+                         bool is_bf16) {
   const filter_conv *kernel = conv_of(call);
   lk_real *room = lk_part_room(call, call->part);
   lk_range tiles = lk_tiles_of_part(&kernel->tiling, call->part);
@@ -105,13 +107,14 @@ LK_INLINE void sum_group(const lk_cpu_call *call, const lk_scheme *scheme, lk_gr
   for (size_t first = tiles.begin; first < tiles.end; first += kernel->chunk) {
     lk_range chunk = lk_up_to(first, kernel->chunk, tiles.end);
     transform_tiles(call, scheme, SOURCE, chunk, group.sources, room, is_bf16);
-    transform_tiles(call, scheme, TARGET, chunk, targets, room + kernel->per_group * kernel->vector_pitch, is_bf16);
+    transform_tiles(call, scheme, TARGET, chunk, targets,
+                    room + kernel->per_group * kernel->vector_pitch, is_bf16);
     add_chunk(call, scheme, targets, lk_range_size(chunk), first == tiles.begin);
   }
 }
 
 static lk_status sum_tiles(const lk_cpu_call *call) {
-  const lk_tiling *tiling = &conv_of(call)->tiling;
+  const lk_conv_tiling *tiling = &conv_of(call)->tiling;
   bool is_bf16 = call->kernel->is_bf16[SOURCE];
   for (lk_range left = lk_vectors_of_part(tiling, call->part); left.begin < left.end;) {
     lk_group group = lk_first_group(tiling, left);
@@ -150,17 +153,18 @@ static lk_status join_blocks(const lk_cpu_call *call) {
 
 static lk_status prepare(const lk_cpu_request *request, lk_cpu_kernel *cpu) {
   filter_conv *kernel = (filter_conv *)cpu;
-  const lk_tiling *tiling = &kernel->tiling;
+  const lk_conv_tiling *tiling = &kernel->tiling;
   if (!lk_tile_convolution(request, cpu, &kernel->tiling)) return lk_no_kernel();
   size_t points = lk_schemes[tiling->scheme].points;
   size_t tiles = lk_ceil_div(tiling->count, tiling->tile_parts);
 
-  size_t target_vectors = lk_ceil_div(tiling->target.channels / LK_LANES, LK_MAX(tiling->channel_parts, tiling->groups));
+  size_t target_vectors = lk_ceil_div(tiling->target.channels / LK_LANES,
+                                      LK_MAX(tiling->channel_parts, tiling->groups));
   kernel->per_group = tiling->source.channels / tiling->groups / LK_LANES;
   kernel->chunk = lk_even_block(tiles, CHUNK_WORDS, 1);
   kernel->point_pitch = kernel->chunk | 1; /* It spreads the points over the cache's sets. */
   kernel->vector_pitch = points * points * kernel->point_pitch;
-  
+
   kernel->blocks = tiling->target.channels * kernel->per_group;
   size_t room = (kernel->per_group + target_vectors) * kernel->vector_pitch;
   cpu->part_bytes = lk_round_up(room * sizeof(lk_real), LK_ALIGNMENT);

@@ -8,7 +8,7 @@ enum { CHUNK_BYTES = 384 << 10, CACHED_FILTER_BYTES = 256 << 10, LINE = 64 };
 
 typedef struct image_conv {
   lk_cpu_kernel cpu;
-  lk_tiling tiling;
+  lk_conv_tiling tiling;
   bool is_transposed;
   int bias, addend, out;
   size_t depth, words;       /* A group's source channels. */
@@ -135,7 +135,7 @@ LK_INLINE void store_run(const lk_cpu_call *call, const lk_scheme *scheme, lk_po
 
 LK_INLINE void store_strip(const lk_cpu_call *call, const lk_scheme *scheme, lk_point_sums *sums,
                            lk_range tiles, lk_range vectors, bool is_bf16) {
-  const lk_tiling *tiling = &conv_of(call)->tiling;
+  const lk_conv_tiling *tiling = &conv_of(call)->tiling;
   for (size_t done = 0; done < lk_range_size(tiles);) {
     lk_run run = lk_run_from(tiling, (lk_range){tiles.begin + done, tiles.end});
     int64_t lines[LK_MOST_POINTS];
@@ -154,9 +154,9 @@ static __attribute__((noinline)) void multiply_strip(const lk_cpu_call *call, si
   const image_conv *kernel = conv_of(call);
   bool is_bf16 = kernel->cpu.is_bf16[SOURCE];
   size_t points = lk_schemes[kernel->tiling.scheme].points;
-  
-  lk_point_factors factors = {.a = (char *)lk_part_room(call, call->part) +
-                                   row * kernel->tile_pitch ,
+
+  lk_point_factors factors = {.a =
+                                  (char *)lk_part_room(call, call->part) + row * kernel->tile_pitch,
                               .row_pitch = kernel->tile_pitch,
                               .a_word_pitch = sizeof(float),
                               .a_point_pitch = kernel->words * sizeof(float),
@@ -168,25 +168,28 @@ static __attribute__((noinline)) void multiply_strip(const lk_cpu_call *call, si
                   out);
 }
 
-LK_INLINE void convolve_group(const lk_cpu_call *call, const lk_scheme *scheme, lk_group group, bool is_bf16) {
+LK_INLINE void convolve_group(const lk_cpu_call *call, const lk_scheme *scheme, lk_group group,
+                              bool is_bf16) {
   const image_conv *kernel = conv_of(call);
   lk_range tiles = lk_tiles_of_part(&kernel->tiling, call->part);
   lk_point_sums sums[LK_MOST_POINTS * LK_MOST_POINTS];
   for (size_t first = tiles.begin; first < tiles.end; first += kernel->chunk) {
     lk_range chunk = lk_up_to(first, kernel->chunk, tiles.end);
     transform_sources(call, scheme, chunk, group.sources, is_bf16);
-    for (size_t vector = group.vectors.begin; vector < group.vectors.end; vector += LK_POINT_VECTORS) {
+    for (size_t vector = group.vectors.begin; vector < group.vectors.end;
+         vector += LK_POINT_VECTORS) {
       lk_range block = lk_up_to(vector, LK_POINT_VECTORS, group.vectors.end);
       for (size_t strip = chunk.begin; strip < chunk.end; strip += LK_POINT_ROWS) {
         multiply_strip(call, strip - first, block, sums);
-        LK_BY_PRECISION(kernel->cpu.is_bf16[kernel->out], store_strip, call, scheme, sums, lk_up_to(strip, LK_POINT_ROWS, chunk.end), block);
+        LK_BY_PRECISION(kernel->cpu.is_bf16[kernel->out], store_strip, call, scheme, sums,
+                        lk_up_to(strip, LK_POINT_ROWS, chunk.end), block);
       }
     }
   }
 }
 
 static lk_status convolve(const lk_cpu_call *call) {
-  const lk_tiling *tiling = &conv_of(call)->tiling;
+  const lk_conv_tiling *tiling = &conv_of(call)->tiling;
   bool is_bf16 = call->kernel->is_bf16[SOURCE];
   for (lk_range left = lk_vectors_of_part(tiling, call->part); left.begin < left.end;) {
     lk_group group = lk_first_group(tiling, left);
@@ -205,7 +208,7 @@ static lk_status convolve(const lk_cpu_call *call) {
 static lk_status prepare(const lk_cpu_request *request, lk_cpu_kernel *cpu) {
   image_conv *kernel = (image_conv *)cpu;
   const lk_node *node = request->node;
-  const lk_tiling *tiling = &kernel->tiling;
+  const lk_conv_tiling *tiling = &kernel->tiling;
   if (!lk_tile_convolution(request, cpu, &kernel->tiling)) return lk_no_kernel();
   kernel->is_transposed = node->op == &lk_op_conv_input_grad;
   kernel->bias = lk_if_present(node, node->op->bias_input);
@@ -223,7 +226,7 @@ static lk_status prepare(const lk_cpu_request *request, lk_cpu_kernel *cpu) {
   kernel->tile_pitch = points * kernel->words * sizeof(float) + LINE;
   size_t filter_bytes = kernel->vectors * kernel->vector_pitch * sizeof(lk_real);
   bool is_cached = filter_bytes / tiling->groups <= CACHED_FILTER_BYTES;
-size_t chunk = is_cached ? 1 : CHUNK_BYTES / kernel->tile_pitch;
+  size_t chunk = is_cached ? 1 : CHUNK_BYTES / kernel->tile_pitch;
   kernel->chunk = lk_round_up(LK_MAX(chunk, 1), LK_POINT_ROWS);
   cpu->part_bytes = lk_round_up(kernel->chunk * kernel->tile_pitch, LK_ALIGNMENT);
   cpu->base.workspace_bytes = (size_t)cpu->parts * cpu->part_bytes + filter_bytes;

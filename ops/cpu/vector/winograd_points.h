@@ -40,8 +40,8 @@ LK_INLINE void lk_from_points(const lk_transform *transform, size_t points, lk_s
 
 /* Where each of `count` lines of pixels starts that a row of tiles covers: an element's index, or
  * -1 outside the image. */
-LK_INLINE void lk_locate_lines(const lk_tiling *tiling, const lk_tiled_image *image, size_t row,
-                               size_t step, size_t count, int64_t *out) {
+LK_INLINE void lk_locate_lines(const lk_conv_tiling *tiling, const lk_tiled_image *image,
+                               size_t row, size_t step, size_t count, int64_t *out) {
   int64_t sample = (int64_t)(row / tiling->down);
   int64_t y = image->origin[0] + (int64_t)(row % tiling->down * step);
   LK_UNROLLED
@@ -137,8 +137,8 @@ LK_INLINE void lk_make_run_points(const lk_point_maker *maker, lk_sliding_patch 
   }
 }
 
-LK_INLINE void lk_make_points(const lk_tiling *tiling, const lk_point_maker *maker, lk_range tiles,
-                              lk_range channels, char *to) {
+LK_INLINE void lk_make_points(const lk_conv_tiling *tiling, const lk_point_maker *maker,
+                              lk_range tiles, lk_range channels, char *to) {
   const size_t rows = maker->pairs ? 2 : 1;
   while (tiles.begin < tiles.end) {
     lk_run run = lk_run_from(tiling, tiles);

@@ -25,7 +25,7 @@ static bool image_suits(const lk_tiled_image *image, size_t groups) {
 }
 
 /* Sets the origins, and returns the number of tiles along the axis. */
-static size_t place_tiles(lk_tiling *tiling, int axis, int64_t padding, bool is_transposed) {
+static size_t place_tiles(lk_conv_tiling *tiling, int axis, int64_t padding, bool is_transposed) {
   int64_t *source = &tiling->source.origin[axis];
   int64_t *target = &tiling->target.origin[axis];
   *source = is_transposed ? padding - (LK_TAPS - 1) : -padding;
@@ -38,7 +38,7 @@ static size_t place_tiles(lk_tiling *tiling, int axis, int64_t padding, bool is_
                      lk_schemes[tiling->scheme].target.size);
 }
 
-static void share_out(lk_tiling *tiling, size_t threads, bool of_filter) {
+static void share_out(lk_conv_tiling *tiling, size_t threads, bool of_filter) {
   /* Parts that split the tiles of a filter's gradient each need sums of their own. */
   size_t wanted = of_filter ? threads : lk_ceil_div(threads * LEAST_TILES_PER_PART, tiling->count);
   size_t most = LK_MAX(tiling->target.channels / LEAST_CHANNELS_PER_PART, 1);
@@ -48,17 +48,17 @@ static void share_out(lk_tiling *tiling, size_t threads, bool of_filter) {
   tiling->tile_parts = LK_MIN(threads / tiling->channel_parts, tiling->count);
 }
 
-bool lk_tile_convolution(const lk_cpu_request *request, lk_cpu_kernel *cpu, lk_tiling *out) {
+bool lk_tile_convolution(const lk_cpu_request *request, lk_cpu_kernel *cpu, lk_conv_tiling *out) {
   const lk_node *node = request->node;
   const lk_window *window = &cpu->attrs.window;
   bool of_filter = node->op == &lk_op_conv_filter_grad;
   bool is_transposed = node->op == &lk_op_conv_input_grad;
   const lk_type *source = &lk_operand_info(request, of_filter)->type;
   const lk_type *target = &lk_operand_info(request, of_filter ? 0 : node->input_count)->type;
-  *out = (lk_tiling){.scheme = is_transposed ? LK_SPREADING : LK_STRIDED,
-                     .source = image_of(&source->shape),
-                     .target = image_of(&target->shape),
-                     .groups = (size_t)cpu->attrs.groups};
+  *out = (lk_conv_tiling){.scheme = is_transposed ? LK_SPREADING : LK_STRIDED,
+                          .source = image_of(&source->shape),
+                          .target = image_of(&target->shape),
+                          .groups = (size_t)cpu->attrs.groups};
   if (!window_suits(window) || !lk_can_multiply(source->dtype) ||
       lk_multiplies_with_amx(source->dtype) || !image_suits(&out->source, out->groups) ||
       !image_suits(&out->target, out->groups))
