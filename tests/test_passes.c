@@ -43,6 +43,10 @@ static lk_value padded_pointwise_conv(lk_graph *g, const lk_value *x) {
   return lk_conv(g, x[0], x[1], x[2], (lk_window){.pad_after = {0, 1}}, 1);
 }
 
+static lk_value patch_conv(lk_graph *g, const lk_value *x) {
+  return lk_conv(g, x[0], x[1], x[2], (lk_window){.stride = {3, 8}}, 1);
+}
+
 static lk_value biased_product(lk_graph *g, const lk_value *x) {
   return lk_add(g, lk_matmul(g, x[0], x[1]), x[2]);
 }
@@ -180,6 +184,9 @@ static void patterns_fire_and_near_misses_do_not(void **state) {
       {norm_read_twice, image, " relu ", true},
       {strided_pointwise_conv, pixels, " conv ", false},
       {padded_pointwise_conv, pixels, " conv ", true},
+      {patch_conv, "f32[2,3,6,24] f32[5,3,3,8] f32[5]", " conv ", false},
+      {patch_conv, "f32[2,3,6,25] f32[5,3,3,8] f32[5]", " conv ", true},
+      {patch_conv, "f32[2,3,6,24] f32[5,3,2,8] f32[5]", " conv ", true},
       {biased_product, "f32[2,4,4] f32[4,4] f32[4]", " add ", false},
       {biased_product, "f32[2,4,4] f32[4,4] f32[2,4,4]", " add ", false},
       {biased_product, "f32[2,4,4] f32[4,4] f32[4,1]", " add ", true},

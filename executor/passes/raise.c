@@ -66,6 +66,30 @@ static lk_value raise_pointwise_conv(lk_graph *g, const lk_node *conv) {
   return lk_move_axis(g, y, -1, 1);
 }
 
+/* ---- So is one whose windows tile the image, as in a patch embedding ---- */
+
+static lk_value raise_patch_conv(lk_graph *g, const lk_node *conv) {
+  const lk_window *window = &conv->attrs.window;
+  lk_shape image = lk_shape_of(g, conv->inputs[0]);
+  lk_shape grid = LK_SHAPE(image.dims[0], image.dims[1], 0, window->size[0], 0, window->size[1]);
+  for (int axis = 0; axis < 2; axis++) {
+    if (window->stride[axis] != window->size[axis] || window->dilation[axis] != 1 ||
+        window->pad_before[axis] || window->pad_after[axis] ||
+        image.dims[2 + axis] % window->size[axis] != 0)
+      return LK_NO_VALUE;
+    grid.dims[2 + 2 * axis] = image.dims[2 + axis] / window->size[axis];
+  }
+  /* Patches are copied in the filter's order, which is quick only for long runs of pixels. */
+  enum { NARROWEST_PATCH = 8 };
+  if (conv->attrs.groups != 1 || window->size[1] < NARROWEST_PATCH) return LK_NO_VALUE;
+  lk_value filters = lk_flatten(g, conv->inputs[1], 1);
+  lk_value patches =
+      lk_transpose(g, lk_reshape(g, conv->inputs[0], grid), 6, (int[]){0, 2, 4, 1, 3, 5});
+  patches = lk_reshape(g, patches,
+                       LK_SHAPE(grid.dims[0], grid.dims[2], grid.dims[4], lk_dim(g, filters, 1)));
+  return lk_move_axis(g, lk_linear(g, patches, filters, conv->inputs[2]), -1, 1);
+}
+
 static lk_value raise_node(lk_graph *g, const lk_node *node) {
   lk_value grouped = lk_raise_group_norm(g, node);
   if (grouped) return grouped;
@@ -77,8 +101,9 @@ static lk_value raise_node(lk_graph *g, const lk_node *node) {
     return !raised && node->op == &lk_op_mul ? lk_raise_gelu(g, node) : raised;
   }
   if (node->op == &lk_op_relu) return raise_relu(g, node);
-  if (node->op == &lk_op_conv) return raise_pointwise_conv(g, node);
-  return LK_NO_VALUE;
+  if (node->op != &lk_op_conv) return LK_NO_VALUE;
+  lk_value product = raise_pointwise_conv(g, node);
+  return product ? product : raise_patch_conv(g, node);
 }
 
 lk_status lk_raise(lk_graph **graph) {

@@ -64,9 +64,8 @@ static void discard(lk_kernel *base) {
 }
 
 static const lk_cpu_entry *entry_for(const lk_cpu_entry *file, const lk_op_def *op) {
-  const lk_op_def *key = op->traits & LK_POINTWISE ? NULL : op;
   for (const lk_cpu_entry *entry = file; entry->prepare; entry++)
-    if (entry->op == key) return entry;
+    if (entry->op == op || (!entry->op && op->traits & LK_POINTWISE)) return entry;
   return NULL;
 }
 

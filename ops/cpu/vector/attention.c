@@ -46,17 +46,23 @@ LK_INLINE lk_floats row_of(const head *own, int tensor, size_t row) {
   return lk_skip(own->tensors[tensor], (int64_t)row * own->kernel->tensors[tensor].view.strides[2]);
 }
 
-/* A head's rows lie far apart, where the processor would not look for them by itself. */
-LK_INLINE void prefetch_next_head(const head *own, size_t row) {
+LK_INLINE void prefetch_row(const head *own, int tensor, size_t row) {
   enum { LINE = 64 };
-  for (int k = Q; k <= DY; k++) {
-    const lk_type *type = &own->kernel->tensors[k].type;
-    if ((int64_t)row >= type->shape.dims[2]) continue;
-    size_t bytes = (size_t)type->shape.dims[3] * (own->tensors[k].is_bf16 ? 2 : 4);
-    const char *start = row_of(own->next, k, row).data;
-    for (size_t byte = 0; byte < bytes; byte += LINE)
-      __builtin_prefetch(start + byte, 0, 2);
-  }
+  const lk_shape *shape = &own->kernel->tensors[tensor].type.shape;
+  if ((int64_t)row >= shape->dims[2]) return;
+  lk_floats start = row_of(own, tensor, row);
+  for (size_t byte = 0; byte < (size_t)shape->dims[3] * (start.is_bf16 ? 2 : 4); byte += LINE)
+    __builtin_prefetch(start.data + byte, 0, 2);
+}
+
+/* A head's rows lie far apart, where the processor would not look for them by itself. This asks for
+ * a row of each of its outputs, and of the next head's inputs. */
+LK_INLINE void prefetch_rows(const head *own, size_t row) {
+  for (int k = Q; k <= DY; k++)
+    prefetch_row(own->next, k, row);
+  for (int k = DQ; own->kernel->is_gradient && k <= DV; k++)
+    prefetch_row(own, k, row);
+  if (!own->kernel->is_gradient) prefetch_row(own, Y, row);
 }
 
 /* ---- Products ---- */
@@ -187,7 +193,7 @@ LK_INLINE void weigh(const head *own, const block_plan *block, size_t first, flo
     largest[row] = lk_row_max(scores, widths[row]);
   }
   for (size_t row = 0; row < block->rows; row++) {
-    prefetch_next_head(own, first + row);
+    prefetch_rows(own, first + row);
     lk_floats scores = room_row(own, ROOM_SCORES, row, false);
     lk_floats weights = room_row(own, ROOM_WEIGHTS, row, kind.is_bf16);
     dropping by = dropping_of(own, first + row);
@@ -195,7 +201,7 @@ LK_INLINE void weigh(const head *own, const block_plan *block, size_t first, flo
     const float top = largest[row];
     lk_real sum = {0};
     for (size_t i = 0; i < width; i += LK_LANES) {
-      lk_real terms = lk_real_exp((lk_load(scores, i, LK_LANES) - top) * scale);
+      lk_real terms = lk_softmax_term(lk_load(scores, i, LK_LANES) - top, scale);
       sum += terms;
       lk_store(weights, i, LK_LANES, kind.drops ? kept(by, i, terms) : terms);
     }
@@ -238,7 +244,7 @@ LK_INLINE float weigh_again(const head *own, size_t query, size_t row, size_t wi
   float total = ((const float *)own->tensors[TOTALS].data)[query];
   lk_real dot = {0};
   for (size_t i = 0; i < width; i += LK_LANES) {
-    lk_real probabilities = lk_real_exp(lk_load(scores, i, LK_LANES) * scale - total);
+    lk_real probabilities = lk_softmax_term(lk_load(scores, i, LK_LANES) * scale - total, 1);
     lk_real used = kind.drops ? kept(by, i, probabilities * own->amends) : probabilities;
     lk_real products = used * lk_load(dweights, i, LK_LANES);
     lk_store(scores, i, LK_LANES, probabilities);
@@ -259,7 +265,7 @@ LK_INLINE void differentiate_scores(const head *own, const block_plan *block, si
     fill_with_zeros(room_row(own, ROOM_DWEIGHTS, row, false), block->keys, widths[row]);
   }
   for (size_t row = 0; row < block->rows; row++) {
-    prefetch_next_head(own, first + row);
+    prefetch_rows(own, first + row);
     dots[row] = weigh_again(own, first + row, row, widths[row], kind);
   }
   for (size_t row = 0; row < block->rows; row++) {

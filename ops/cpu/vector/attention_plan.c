@@ -123,6 +123,11 @@ static void choose_blocks(attention *kernel) {
   bool varies = kernel->cpu.attrs.causal || kernel->tensors[MASK].view.strides[2] != 0;
   bool is_short = kernel->queries <= (size_t)8 * SHORT_BLOCK_ROWS;
   kernel->block_rows = varies && is_short ? SHORT_BLOCK_ROWS : MOST_BLOCK_ROWS;
+  /* AMX would spend longer on the keys' sums than that saves. */
+  bool is_by_vectors =
+      kernel->multiplies_itself && !lk_multiplies_with_amx(kernel->tensors[Q].type.dtype);
+  if (kernel->cpu.attrs.causal && is_by_vectors && kernel->queries <= (size_t)8 * FEWEST_KEYS)
+    kernel->block_rows = FEWEST_KEYS;
   /* oneDNN takes a while to prepare each product. */
   size_t grain = kernel->multiplies_itself ? FEWEST_KEYS : 2 * FEWEST_KEYS;
   kernel->key_step = kernel->operands[MASK] < 0

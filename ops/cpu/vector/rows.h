@@ -60,12 +60,27 @@ LK_INLINE float lk_row_max(lk_floats x, size_t width) {
   return lk_max_of_turns(best);
 }
 
+/* exp(x * scale), for a softmax's terms. Rounding the exponent costs the small ones a few digits,
+ * and saves a third of the work. The polynomial is a minimax fit of 2^f on [0, 1], within 1e-7. */
+LK_INLINE lk_real lk_softmax_term(lk_real x, float scale) {
+#ifdef __AVX512F__
+  lk_real power = x * (scale * (float)M_LOG2E);
+  lk_real f = _mm512_reduce_ps(power, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+  lk_real series = (f * 0.00186713098F + 0.00901702791F) * f + 0.0557999164F;
+  series = ((series * f + 0.240164444F) * f + 0.693151295F) * f + 1.0F;
+  __mmask16 is_normal = _mm512_cmp_ps_mask(power, lk_splat(-122), _CMP_NLT_UQ);
+  return _mm512_maskz_scalef_ps(is_normal, series, power);
+#else
+  return lk_real_exp(x * scale);
+#endif
+}
+
 /* Returns the sum of exp(scale * (x - largest)), and writes the terms to `terms` unless it is NULL.
  */
 LK_INLINE float lk_row_exp(lk_floats x, size_t width, float scale, float largest, float *terms) {
   lk_real sum = {0};
   LK_EACH_VECTOR(width, {
-    lk_real term = lk_real_exp((lk_load(x, i, n) - largest) * scale);
+    lk_real term = lk_softmax_term(lk_load(x, i, n) - largest, scale);
     if (terms) lk_store(lk_fp32(terms), i, n, term);
     sum += lk_first_lanes(term, n, 0);
   });

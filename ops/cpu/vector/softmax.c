@@ -73,7 +73,7 @@ static lk_status run_cross_entropy_grad(const lk_cpu_call *call) {
     float at_label = expf(lk_load_one(logits, labels[row]) - total) - spread - (1 - smoothing);
     LK_EACH_VECTOR(
         classes,
-        lk_store(out, i, n, (lk_real_exp(lk_load(logits, i, n) - total) - spread) * weight));
+        lk_store(out, i, n, (lk_softmax_term(lk_load(logits, i, n) - total, 1) - spread) * weight));
     lk_store(out, (size_t)labels[row], 1, lk_splat(at_label * weight));
   }
   return LK_OK;

@@ -4,6 +4,7 @@ lk_vector_build LK_OF_BUILD(lk_vector_kernels) = {
     LK_OF_BUILD(lk_attention_entries),
     LK_OF_BUILD(lk_batch_norm_entries),
     LK_OF_BUILD(lk_dropout_entries),
+    LK_OF_BUILD(lk_gelu_entries), /* Before the other pointwise kernels. */
     LK_OF_BUILD(lk_gemm_entries),
     LK_OF_BUILD(lk_group_norm_entries),
     LK_OF_BUILD(lk_layer_norm_entries),

@@ -334,7 +334,7 @@ LK_INLINE lk_real lk_real_log1p(lk_real x) {
 #include "ops/shared/formulas.h"
 
 extern lk_cpu_entries LK_OF_BUILD(lk_attention_entries), LK_OF_BUILD(lk_batch_norm_entries),
-    LK_OF_BUILD(lk_dropout_entries), LK_OF_BUILD(lk_gemm_entries),
+    LK_OF_BUILD(lk_dropout_entries), LK_OF_BUILD(lk_gelu_entries), LK_OF_BUILD(lk_gemm_entries),
     LK_OF_BUILD(lk_layer_norm_entries), LK_OF_BUILD(lk_narrow_conv_entries),
     LK_OF_BUILD(lk_pointwise_entries), LK_OF_BUILD(lk_pool_entries),
     LK_OF_BUILD(lk_scatter_entries), LK_OF_BUILD(lk_sequence_entries),
