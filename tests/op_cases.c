@@ -236,6 +236,7 @@ const op_case op_cases[] = {
     {&lk_op_reduce, "i32[2,2]=1,2,3,-9", "i32[2]=3,-6", .attrs = {.axis_count = 1, .axes = {1}}},
     {&lk_op_reduce, "f32[2,3]=1,2,3,4,5,9", "f32[1,3]=4,5,9", "f32[0,3] ! has no maximum",
      {.axis_count = 1, .keep_dim = true, .largest = true}},
+    {&lk_op_max, "f32[3]=-inf,inf,1", "f32[1]=inf", .constants = ~0U, .exceeds_fp16 = true},
     {&lk_op_max, "f32[2,3]=3,1,3,4,nan,9", "f32[2,1]=3,nan", "f32[2,0] ! has no maximum", {.axis_count = 1, .axes = {1}}, ~0U},
     {&lk_op_max, "i64[3]=-5,-2,-9", "i64[1]=-2"},
     {&lk_op_max, "f32[3,700,2,24]", .attrs = {.axis_count = 1, .axes = {1}}},

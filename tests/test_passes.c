@@ -203,6 +203,7 @@ static void patterns_fire_and_near_misses_do_not(void **state) {
       {group_norm, "f32[2,6,6,4] f32[6,1] f32[6,1,1]", " layer_norm ", false},
       {group_norm_of_channels_last, "f32[5,19,21,21] f32[21,1,1] f32[21,1,1]", " layer_norm ",
        false},
+      {group_norm, "f32[2,6,5,4] f32[1] f32[]", " add ", false},
       {groups_across_channels, "f32[2,6,5,4]", " group_norm ", false},
       {scaled_within_groups, "f32[2,6,5,4]", " group_norm ", false},
       {spelled_gelu, "f32[3,37]", " gelu_grad ", true},

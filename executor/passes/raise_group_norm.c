@@ -25,18 +25,19 @@ static lk_value raise_between_reshapes(lk_graph *g, const lk_node *after) {
   return lk_emit_like(g, &grouped, (lk_value[]){x, lk_ones(g, type->shape.dims[1])});
 }
 
-/* Makes `vector` the scale or the bias of a group norm that has none. */
+/* Makes `vector`, which has one element or one per channel, the scale or the bias of a group norm
+ * that has none. */
 static lk_value raise_affine(lk_graph *g, lk_value normalized, lk_value vector, bool scales) {
   const lk_node *norm = lk_private_producer(g, normalized, &lk_op_group_norm);
   if (!norm || norm->inputs[2] || (scales && !lk_is_filled_with(g, norm->inputs[1], 1)))
     return LK_NO_VALUE;
   int64_t channels = lk_dim(g, normalized, 1);
   int rank = lk_rank_of(g, normalized);
-  if (lk_rank_of(g, vector) > rank || lk_dim(g, vector, 1 - rank) != channels ||
-      lk_size_of(g, vector) != (size_t)channels)
+  int64_t count = (int64_t)lk_size_of(g, vector);
+  if (lk_rank_of(g, vector) > rank || lk_dim(g, vector, 1 - rank) != count || count > channels)
     return LK_NO_VALUE;
   lk_value inputs[] = {norm->inputs[0], norm->inputs[1], LK_NO_VALUE};
-  inputs[scales ? 1 : 2] = lk_reshape(g, vector, LK_SHAPE(channels));
+  inputs[scales ? 1 : 2] = lk_expand(g, lk_reshape(g, vector, LK_SHAPE(count)), LK_SHAPE(channels));
   return lk_emit_like(g, norm, inputs);
 }
 

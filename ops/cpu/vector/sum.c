@@ -101,19 +101,26 @@ LK_INLINE double sum_line(lk_floats line, size_t length, bool squares) {
   return total;
 }
 
+static bool has_nan(lk_floats line, size_t length) {
+  lk_mask found = {0};
+  LK_EACH_VECTOR(length, found |= lk_is_nan(lk_load(line, i, n)));
+  return lk_any_lane(found);
+}
+
 static float max_of_lines(const sum *kernel, lk_floats first) {
   const lk_real lowest = lk_splat(-INFINITY);
   lk_turns best = {lowest, lowest, lowest, lowest};
-  lk_bits carries = {0}; /* Only a NaN carries into the top bit. */
   for (size_t line = 0; line < lk_elements(&kernel->of.summed); line++) {
     lk_floats from = line_at(kernel, first, line);
+    lk_turns sums = {0}; /* The cheapest sign that there may be a NaN. */
     LK_EACH_VECTOR(kernel->of.length, {
-      lk_real values = lk_first_lanes(lk_load(from, i, n), n, -INFINITY);
-      lk_compare_in_turn(&best, values);
-      carries |= (lk_bits)lk_real_abs(values) + 0x007FFFFFU;
+      lk_real values = lk_load(from, i, n);
+      lk_compare_in_turn(&best, lk_first_lanes(values, n, -INFINITY));
+      lk_add_in_turn(&sums, values);
     });
+    if (isnan(lk_sum_of_turns(sums)) && has_nan(from, kernel->of.length)) return NAN;
   }
-  return lk_any_lane((lk_mask)carries < 0) ? NAN : lk_max_of_turns(best);
+  return lk_max_of_turns(best);
 }
 
 static lk_status sum_along_lines(const lk_cpu_call *call) {
