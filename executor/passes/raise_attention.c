@@ -51,6 +51,7 @@ static lk_value before_mask(const lk_graph *g, const lk_node *node, int side, ma
 }
 
 /* Leaves `found` as it is if there is none. */
+// NOLINTNEXTLINE(misc-no-recursion): to MOST_MASKS at most.
 static bool find_product(const lk_graph *g, lk_value scores, match *found) {
   match own = *found;
   own.product = lk_private_producer(g, lk_without_factors(g, scores, &own.scale), NULL);
