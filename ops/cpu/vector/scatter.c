@@ -58,7 +58,7 @@ static lk_status prepare(const lk_cpu_request *request, lk_cpu_kernel *cpu) {
 
 /* ---- add_rows and clear_rows. Threads split the table's rows. ---- */
 
-enum { TABLE, ADDED = 2 };
+enum { TABLE = 0, ADDED = 2 };
 
 static lk_status run_on_table(const lk_cpu_call *call) {
   const scatter *kernel = (const scatter *)call->kernel;
