@@ -190,6 +190,7 @@ static void a_rank_that_finds_no_others_does_not_train_alone(void **state) {
   save_usual_job();
   set_variable("OMPI_COMM_WORLD_SIZE", "2");
   set_variable("OMPI_COMM_WORLD_LOCAL_SIZE", "2");
+  set_variable("LSAN_OPTIONS", "detect_leaks=0"); /* Open MPI has some. */
   expect_failure(WITHOUT_MPIRUN, TRAIN, 2, "one of 2, but MPI finds no others");
 }
 
