@@ -101,6 +101,8 @@ macro(add_vector_build name)
   target_compile_options(lockstep_${name} PRIVATE -ffp-contract=fast ${ARGN})
   list(APPEND objects $<TARGET_OBJECTS:lockstep_${name}>)
 endmacro()
+# Hosts that each update a copy of the same weights must get the same bits, with or without FMA.
+set_source_files_properties(ops/cpu/vector/update.c PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 add_vector_build(base)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   set(avx512 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)

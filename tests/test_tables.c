@@ -90,6 +90,20 @@ static void groups_agree_and_resume_exactly(void **state) {
   expect_same_losses(history_of("other"), want, 1e-5);
 }
 
+/* Each updates the whole table, and a save fails unless they have the same bits. */
+static void hosts_with_different_instruction_sets_agree(void **state) {
+  if (tests_on_gpu()) skip();
+  static const char *const recipes[] = {MOMENTUM, RECIPE "--optimizer adamw"};
+  save_job(recommender(LOOKED_UP), clicks(22));
+  set_variable("LOCKSTEP_SHARED_MEMORY", "0");
+  for (size_t i = 0; i < LK_COUNT(recipes); i++) {
+    const char *train = test_text("train @model.onnx --data @data %s --out @run%zu", recipes[i], i);
+    lockstep_output(1, test_text("%s : -np 1 env LSAN_OPTIONS=detect_leaks=0 "
+                                 "ONEDNN_MAX_CPU_ISA=SSE41 lockstep %s",
+                                 train, train));
+  }
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {
       TEST(only_large_tables_with_few_lookups_go_by_rows),
@@ -97,6 +111,7 @@ int main(void) {
       TEST(low_precisions_give_the_dense_results),
       TEST(ragged_lookups_give_the_dense_results),
       TEST(groups_agree_and_resume_exactly),
+      TEST(hosts_with_different_instruction_sets_agree),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
 }
