@@ -18,6 +18,12 @@ struct lk_kernel {
   bool is_slow; /* A fallback, which `inspect` reports. */
 };
 
+/* How a backend's products take a right factor that is packed ahead; see ops/panels.c. */
+typedef struct lk_panel_form {
+  int width; /* 0 if they take none. */
+  int word, depth_multiple;
+} lk_panel_form;
+
 /* Where one replica runs. */
 typedef struct lk_target lk_target;
 struct lk_target {
@@ -63,6 +69,8 @@ bool lk_cpu_has_kernel(const lk_op_def *op);
 bool lk_cpu_runs_bf16(void);
 bool lk_cpu_has_bf16(void);
 bool lk_cpu_has_amx(void);
+
+lk_panel_form lk_cpu_panel_form(lk_dtype precision);
 
 /* The instruction set that the CPU's kernels use. */
 const char *lk_cpu_instruction_set(void);

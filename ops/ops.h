@@ -25,8 +25,8 @@
   X(pool_rows) \
   /* links.c, pad.c, ranking.c, running_sum.c, similarity.c */ \
   X(link_indices) X(pad) X(top_k) X(running_sum) X(cosine_similarity) \
-  /* matmul.c, conv.c, pool.c */ \
-  X(matmul) X(gemm) X(conv) X(conv_input_grad) X(conv_filter_grad) \
+  /* matmul.c, panels.c, conv.c, pool.c */ \
+  X(matmul) X(gemm) X(pack_panels) X(panel_gemm) X(conv) X(conv_input_grad) X(conv_filter_grad) \
   X(max_pool) X(max_pool_grad) X(average_pool) X(average_pool_grad) \
   /* batch_norm.c, layer_norm.c, group_norm.c */ \
   X(batch_norm) X(channel_moments) X(batch_statistics) X(normalize) X(normalize_sums) \

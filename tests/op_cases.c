@@ -270,6 +270,10 @@ const op_case op_cases[] = {
     {&lk_op_gemm, "f32[9,2101]~-0.2:0.2 f32[2101,135] f32[135] f32[9,135]", .constants = LK_BIT(2) | LK_BIT(3)},
     {&lk_op_gemm, "f32[530,1100]~-0.2:0.2 f32[3,530]", .attrs = {.transpose_a = true, .transpose_b = true}},
     {&lk_op_gemm, "f32[19,1] f32[19,6]", .attrs = {.transpose_a = true}},
+    {&lk_op_pack_panels, "f32[2,4]=1,2,3,4,5,6,7,8", "f32[2,1,2,2]=1,5,2,6,3,7,4,8", "f32[2,3] ! whole panels", {.index = 2, .step = 2}},
+    {&lk_op_pack_panels, "f32[128,48]", .attrs = {.transpose_b = true, .index = 64, .step = 1}},
+    {&lk_op_panel_gemm, "f32[1,2]=1,10 f32[2,1,2,2]=1,5,2,6,3,7,4,8", "f32[1,4]=51,62,73,84", "f32[1,3] f32[2,1,2,2] ! inner dims"},
+    {&lk_op_panel_gemm, "f32[7,48] f32[2,48,64,1] f32[128] f32[7,128]"},
 
     /* ---- Convolution and pooling ---- */
     {&lk_op_conv, IMAGE " " FILTER " f32[1]=10", "f32[1,1,2,2]=6,6,6,6",

@@ -227,6 +227,25 @@ static void patterns_fire_and_near_misses_do_not(void **state) {
   }
 }
 
+static lk_value long_recurrence(lk_graph *g, const lk_value *x) {
+  lk_value hidden = x[0];
+  for (int step = 0; step < 5; step++)
+    hidden = lk_tanh(g, lk_add(g, lk_matmul(g, hidden, x[1]), x[0]));
+  return hidden;
+}
+
+static void a_recurrence_packs_its_weights_once(void **state) {
+  const lk_dtype precisions[] = {LK_F32, LK_BF16};
+  for (size_t i = 0; i < LK_COUNT(precisions); i++) {
+    if (tests_on_gpu() || lk_cpu_panel_form(precisions[i]).width == 0) continue;
+    const char *ops =
+        check_formula(long_recurrence, "f32[9,192] f32[192,192]~-0.06:0.06", precisions[i]);
+    expect(strstr(ops, " pack_panels panel_gemm tanh panel_gemm "), "it ran:%s", ops);
+    ops = check_formula(long_recurrence, "f32[9,70] f32[70,70]~-0.1:0.1", precisions[i]);
+    expect(!strstr(ops, " pack_panels "), "it ran:%s", ops);
+  }
+}
+
 /* The kernel first measures each group from its first element. */
 static void group_norm_survives_a_far_first_element(void **state) {
   value_list inputs = parse_tensors("f32[1,3,200,200]~999:1001 f32[3,1,1] f32[3,1,1]", LK_F32);
@@ -264,6 +283,7 @@ static void lanes_wait_only_for_what_they_touch(void **state) {
 int main(void) {
   const struct CMUnitTest tests[] = {
       TEST(patterns_fire_and_near_misses_do_not),
+      TEST(a_recurrence_packs_its_weights_once),
       TEST(group_norm_survives_a_far_first_element),
       TEST(lanes_wait_only_for_what_they_touch),
   };

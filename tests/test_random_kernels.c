@@ -143,8 +143,9 @@ static lk_value three_by_three(draft *self) {
   if (one_in(self, 2)) inputs[2] = floats(self, LK_SHAPE(outputs));
   lk_value y = lk_emit(self->g, &lk_op_conv, &attrs, 3, inputs);
   if (one_in(self, 4)) { /* A second use gives the input's gradient an addend. */
-inputs[1] = floats(self, lk_shape_of(self->g, inputs[1]));
-y = lk_add(self->g, y, lk_emit(self->g, &lk_op_conv, &attrs, 3, inputs));}
+    inputs[1] = floats(self, lk_shape_of(self->g, inputs[1]));
+    y = lk_add(self->g, y, lk_emit(self->g, &lk_op_conv, &attrs, 3, inputs));
+  }
   return perhaps_with_addend(self, y);
 }
 
@@ -227,7 +228,7 @@ static lk_value top_k(draft *self) {
 static lk_value recurrence(draft *self) {
   lk_graph *g = self->g;
   int64_t steps = between(self, 2, 7);
-  int64_t width = size_up_to(self, 40);
+  int64_t width = one_in(self, 3) ? 64 * between(self, 1, 3) : size_up_to(self, 40);
   int64_t rows = size_up_to(self, 20);
   lk_value x = floats(self, LK_SHAPE(steps * rows + one_in(self, 4), width));
   lk_value weight = floats(self, LK_SHAPE(width, width));
@@ -288,9 +289,10 @@ int main(void) {
       build                                                                                        \
     }                                                                                              \
   }
-  const struct CMUnitTest tests[] = {
-      FAMILY(product),   FAMILY(grouped_convolution), FAMILY(three_by_three), FAMILY(attention), FAMILY(pointwise),
-      FAMILY(sum),       FAMILY(batch_norm),          FAMILY(lookup),    FAMILY(top_k),
-      FAMILY(recurrence)};
+  const struct CMUnitTest tests[] = {FAMILY(product),        FAMILY(grouped_convolution),
+                                     FAMILY(three_by_three), FAMILY(attention),
+                                     FAMILY(pointwise),      FAMILY(sum),
+                                     FAMILY(batch_norm),     FAMILY(lookup),
+                                     FAMILY(top_k),          FAMILY(recurrence)};
   return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -104,6 +104,8 @@ const op_summary op_summaries[] = {
     {"spread_rows", NULL, "Gives each sequence's row to its rows: pooling's gradient."},
     {"pool_rows", NULL, "The sum or maximum of each sequence's rows."},
     {"gemm", NULL, "A batched matrix product, with a bias and an addend."},
+    {"pack_panels", NULL, "Puts a matrix in the order in which the CPU multiplies by it."},
+    {"panel_gemm", NULL, "A matrix product with a factor from `pack_panels`."},
     {"conv_input_grad", NULL, "A convolution's gradient for its input, and so a transposed convolution."},
     {"conv_filter_grad", NULL, "A convolution's gradient for its filter."},
     {"max_pool_grad", NULL, "Max pooling's gradient."},

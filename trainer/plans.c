@@ -47,6 +47,7 @@ lk_portion lk_portion_of(lk_engine *engine, int replica, const lk_task *task, lk
                        .updates = task->mode == LK_TRAINING && part == parts - 1,
                        .local_norms = engine->settings.no_sync_bn,
                        .chunking = chunking_for(target)};
+  if (target->device.is_host) own.duty.panel_form = lk_cpu_panel_form(own.duty.layout->low);
   return own;
 }
 

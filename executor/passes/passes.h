@@ -5,6 +5,7 @@
 
 #include "collectives/comm.h"
 #include "executor/buckets.h"
+#include "ops/kernel.h"
 #include "ops/shared/update.h"
 
 /* An input's real type. With data, the input becomes a constant; in a model that runs as written,
@@ -63,6 +64,9 @@ lk_status lk_fuse_epilogues(lk_graph **graph);
 /* Makes one op of a run that sums the gradients of slices, or many shallow products. */
 lk_status lk_join_long_sums(lk_graph **graph);
 
+/* Packs once the right factor that several products of few rows share. */
+lk_status lk_pack_shared_factors(lk_graph **graph, lk_panel_form form);
+
 /* Stores activations in the layout's low type, and keeps statistics and gradients in fp32. */
 lk_status lk_set_precision(lk_graph **graph, const lk_state_layout *layout);
 
@@ -76,6 +80,7 @@ typedef struct lk_duty {
   bool updates;     /* This is the batch's last part. */
   bool local_norms; /* Batch norm sees this replica's samples alone. */
   lk_chunking chunking;
+  lk_panel_form panel_form;
   /* Per weight: lk_count_lookups() of the replica with the most samples. NULL if this is one. */
   const int64_t *lookups;
 } lk_duty;

@@ -118,6 +118,8 @@ static lk_status lower(lk_graph **g, const void *context) {
   LK_TRY(lk_expand_op(g, &lk_op_replica_reduce)); /* Also a copy, for what follows to change. */
   if (choice->fuses) LK_TRY(lk_fuse_epilogues(g));
   if (choice->fuses) LK_TRY(lk_join_long_sums(g));
+  if (choice->fuses && !tests_on_gpu())
+    LK_TRY(lk_pack_shared_factors(g, lk_cpu_panel_form(choice->precision)));
   if (choice->precision != LK_F32) store_inputs_low(*g, choice->precision);
   LK_TRY(lk_set_precision(g, &(lk_state_layout){.low = choice->precision}));
   if (choice->fuses) LK_TRY(lk_fuse_chains(g));

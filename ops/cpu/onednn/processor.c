@@ -35,7 +35,18 @@ const lk_cpu_entry *const *lk_best_vector_build(void) {
   return has(dnnl_cpu_isa_avx2) ? lk_vector_kernels_avx2 : lk_vector_kernels_base;
 }
 
+lk_panel_form lk_cpu_panel_form(lk_dtype precision) {
+  if (precision == LK_BF16 && lk_cpu_has_bf16() && !lk_cpu_has_amx())
+    return (lk_panel_form){64, 2, 32};
+  if (precision != LK_F32 || !has(dnnl_cpu_isa_avx2)) return (lk_panel_form){0};
+  return lk_cpu_runs_bf16() ? (lk_panel_form){64, 1, 16} : (lk_panel_form){16, 1, 8};
+}
+
 #else
+
+lk_panel_form lk_cpu_panel_form(lk_dtype precision) {
+  return (lk_panel_form){0};
+}
 
 bool lk_cpu_runs_bf16(void) {
   return false;

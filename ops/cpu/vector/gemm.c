@@ -8,6 +8,7 @@ typedef struct gemm {
   lk_multiplier plan; /* Of one piece. */
   lk_matrices a, b;
   size_t down, across;
+  size_t panel_pitch; /* 0 unless b comes packed. */
 } gemm;
 
 static size_t piece_count(const gemm *kernel) {
@@ -35,6 +36,11 @@ static lk_status run(const lk_cpu_call *call) {
         .addend = call->operands[ADDEND] ? lk_skip(lk_operand(call, ADDEND), out).data : NULL,
         .rows = (size_t)LK_MIN(a->rows - row, kernel->plan.c.rows),
         .columns = (size_t)LK_MIN(b->columns - column, kernel->plan.c.columns)};
+    if (kernel->panel_pitch) {
+      factors.panels =
+          (const lk_real *)call->operands[B] + (size_t)column / LK_PANEL * kernel->panel_pitch;
+      factors.panel_pitch = kernel->panel_pitch;
+    }
     lk_multiply(&kernel->plan, &factors, lk_part_room(call, call->part));
   }
   return LK_OK;
@@ -42,12 +48,13 @@ static lk_status run(const lk_cpu_call *call) {
 
 /* The piece with which `threads` finish soonest. Packing a line costs about as much as its products
  * with PACKING_LINES others. */
-static lk_matrix best_piece(lk_matrix whole, size_t threads) {
+static lk_matrix best_piece(lk_matrix whole, size_t threads, size_t column_multiple) {
   enum { PACKING_LINES = 16 };
   lk_matrix best = whole;
   for (size_t down = 1; down <= threads; down++) {
     lk_matrix piece = whole;
-    size_t columns = lk_round_up(lk_ceil_div((size_t)whole.columns, threads / down), LK_LANES);
+    size_t columns =
+        lk_round_up(lk_ceil_div((size_t)whole.columns, threads / down), column_multiple);
     piece.rows = (int64_t)lk_ceil_div((size_t)whole.rows, down);
     piece.columns = LK_MIN((int64_t)columns, whole.columns);
     if ((piece.rows + PACKING_LINES) * (piece.columns + PACKING_LINES) <
@@ -55,6 +62,14 @@ static lk_matrix best_piece(lk_matrix whole, size_t threads) {
       best = piece;
   }
   return best;
+}
+
+/* In vectors; 0 for a value that is not in this build's form. */
+static size_t pitch_of_panels(const lk_type *panels) {
+  const int64_t *dims = panels->shape.dims;
+  bool suits = dims[1] % LK_LANES == 0 && dims[2] == LK_PANEL &&
+               dims[3] == (panels->dtype == LK_BF16 ? 2 : 1);
+  return suits ? (size_t)dims[1] * LK_PANEL_VECTORS : 0;
 }
 
 static lk_status prepare(const lk_cpu_request *request, lk_cpu_kernel *cpu) {
@@ -65,14 +80,24 @@ static lk_status prepare(const lk_cpu_request *request, lk_cpu_kernel *cpu) {
   if (a->type.dtype == LK_F32 && out->dtype != LK_F32) return lk_no_kernel();
   if (!lk_can_multiply(a->type.dtype)) return lk_no_kernel();
   kernel->a = lk_matrices_of(&a->type.shape, &a->view, cpu->attrs.transpose_a, &out->shape);
-  kernel->b = lk_matrices_of(&b->type.shape, &b->view, cpu->attrs.transpose_b, &out->shape);
+  if (request->node->op == &lk_op_panel_gemm) {
+    kernel->panel_pitch = pitch_of_panels(&b->type);
+    kernel->b = (lk_matrices){.rows = kernel->a.columns,
+                              .columns = out->shape.dims[1],
+                              .row_stride = out->shape.dims[1],
+                              .column_stride = 1};
+    if (!kernel->panel_pitch) return lk_no_kernel();
+  } else {
+    kernel->b = lk_matrices_of(&b->type.shape, &b->view, cpu->attrs.transpose_b, &out->shape);
+  }
   /* With AMX, oneDNN is slow only where a is transposed, as for a weight's gradient. */
   if (lk_multiplies_with_amx(a->type.dtype) && kernel->a.column_stride == 1) return lk_no_kernel();
   size_t work = lk_elements(&out->shape) * (size_t)kernel->a.columns / LK_LANES;
   lk_cpu_split(request, cpu, work, 0);
   size_t matrices = lk_elements(&kernel->a.batch);
   lk_matrix whole = {out->dtype, kernel->a.rows, kernel->b.columns, kernel->b.columns, 1};
-  lk_matrix piece = best_piece(whole, lk_ceil_div((size_t)cpu->parts, matrices));
+  lk_matrix piece = best_piece(whole, lk_ceil_div((size_t)cpu->parts, matrices),
+                               kernel->panel_pitch ? LK_PANEL : LK_LANES);
   kernel->down = lk_ceil_div((size_t)whole.rows, (size_t)piece.rows);
   kernel->across = lk_ceil_div((size_t)whole.columns, (size_t)piece.columns);
   kernel->plan = lk_multiplier_for(lk_one_matrix(&kernel->a, a->type.dtype),
@@ -82,4 +107,45 @@ static lk_status prepare(const lk_cpu_request *request, lk_cpu_kernel *cpu) {
   return LK_OK;
 }
 
-lk_cpu_entries LK_OF_BUILD(lk_gemm_entries) = {{&lk_op_gemm, prepare, sizeof(gemm), 0}, {0}};
+/* ---- pack_panels ---- */
+
+typedef struct packer {
+  lk_cpu_kernel cpu;
+  lk_lines lines;
+  size_t pitch;
+} packer;
+
+static lk_status pack(const lk_cpu_call *call) {
+  const packer *kernel = (const packer *)call->kernel;
+  lk_lines lines = kernel->lines;
+  lk_range panels = lk_part_of(call, lines.count / LK_PANEL);
+  lines.start = lk_skip(lk_operand(call, 0), (int64_t)(panels.begin * LK_PANEL) * lines.stride);
+  lines.count = lk_range_size(panels) * LK_PANEL;
+  lk_pack_panels(&lines, (lk_real *)call->operands[1] + panels.begin * kernel->pitch,
+                 kernel->pitch);
+  return LK_OK;
+}
+
+static lk_status prepare_packer(const lk_cpu_request *request, lk_cpu_kernel *cpu) {
+  packer *kernel = (packer *)cpu;
+  const lk_value_info *b = lk_operand_info(request, 0);
+  const lk_type *out = &lk_operand_info(request, 1)->type;
+  kernel->pitch = pitch_of_panels(out);
+  if (!kernel->pitch || out->dtype != b->type.dtype || !lk_can_multiply(out->dtype))
+    return lk_no_kernel();
+  int along = cpu->attrs.transpose_b;
+  kernel->lines = (lk_lines){.count = (size_t)b->type.shape.dims[!along],
+                             .depth = (size_t)b->type.shape.dims[along],
+                             .stride = b->view.strides[!along],
+                             .depth_stride = b->view.strides[along]};
+  cpu->run = pack;
+  lk_cpu_split(request, cpu, lk_elements(&out->shape), 0);
+  return LK_OK;
+}
+
+lk_cpu_entries LK_OF_BUILD(lk_gemm_entries) = {
+    {&lk_op_gemm, prepare, sizeof(gemm), 0},
+    {&lk_op_panel_gemm, prepare, sizeof(gemm), 0},
+    {&lk_op_pack_panels, prepare_packer, sizeof(packer), 0},
+    {0},
+};
