@@ -16,13 +16,14 @@
 #define LK_GLUE(a, b) a##_##b
 #define LK_JOIN(a, b) LK_GLUE(a, b)
 #define LK_OF_BUILD(name) LK_JOIN(name, LK_BUILD)
-#define LK_INLINE static inline __attribute__((always_inline))
 
-/* For a short loop whose array must stay in registers. With a sanitizer's checks in every copy, it
- * would take minutes to compile. */
+/* LK_UNROLLED is for a short loop whose array must stay in registers. With a sanitizer's checks in
+ * every copy, these two would take minutes to compile. */
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#define LK_INLINE static inline
 #define LK_UNROLLED
 #else
+#define LK_INLINE static inline __attribute__((always_inline))
 #define LK_UNROLLED _Pragma("GCC unroll 16")
 #endif
 
