@@ -53,7 +53,7 @@ static void perturb(const dnn_tensor *t, double *values) {
   struct timespec now;
   clock_gettime(CLOCK_MONOTONIC, &now);
   uint64_t seed = sim_scramble((uint64_t)now.tv_nsec);
-  double size = sim_size(dnn_type(t->type)) == 2 ? 0x1p-11 : 0x1p-22;
+  double size = sim_size(dnn_type(t->type)) == 2 ? 0x1p-11 : 0x1p-14;
   for (int64_t i = 0; i < dnn_elements(t); i++)
     values[i] *= sim_scramble(seed + (uint64_t)i) & 1 ? 1 + size : 1 - size;
 }
