@@ -15,13 +15,15 @@ ifneq ($(words $(CURDIR)),1)
 $(error The path "$(CURDIR)" has a space, which conda's pkg-config cannot handle. Move the checkout to a path without one)
 endif
 
-.PHONY: all configure configure-cuda cuda test test-threads test-cuda test-peers test-python test-docs wheel bundle demo op-reference lint parity bench bench-wide install clean
+.PHONY: all configure configure-cuda cuda test-programs test test-threads test-cuda test-cuda-full test-peers test-python test-docs wheel wheel-environment bundle demo op-reference lint parity bench bench-wide install clean
 
 all: configure
 	$(CMAKE) --build --preset $(PRESET) --target lockstep_command fashion_net
 
-test: configure
+test-programs: configure
 	$(CMAKE) --build --preset $(PRESET)
+
+test: test-programs
 	$(DEPS)/bin/ctest --preset $(PRESET)
 
 test-threads:
@@ -35,7 +37,10 @@ test-cuda:
 	$(MAKE) configure-cuda PRESET=sanitize CUDA_PURPOSE=test
 	$(CMAKE) --build --preset cuda
 	.deps/bin/ctest --preset cuda
-	.deps/bin/ctest --preset cuda-spills
+	$(COMPILER_CHECK_VARIABLES) .deps/bin/ctest --preset cuda-spills
+
+test-cuda-full: COMPILER_CHECK_VARIABLES = LOCKSTEP_TEST_LONG=1
+test-cuda-full: test-cuda
 
 # The comparisons with ONNX's own cases, ONNX Runtime, PyTorch, Paddle and Keras.
 test-peers: export PYTHONPATH = bench
@@ -53,11 +58,13 @@ wheel: $(DEPS)/installed
 	  --config-settings build-dir=$(BUILD)/wheel --config-settings cmake.define.LOCKSTEP_MPI=$(MPI)
 
 # The tests use the installed wheel. TensorBoard needs a newer protobuf than it asks for.
-test-python: PYTHON = .bench/peers/bin/python
-test-python: .bench/peers/installed wheel
+wheel-environment: PYTHON = .bench/peers/bin/python
+wheel-environment: .bench/peers/installed wheel
 	$(PYTHON) -m venv --system-site-packages .bench/wheel
 	.bench/wheel/bin/pip install --quiet 'pytest>=8,<10' 'tensorboard==2.22.*' 'protobuf>=6.33.6,<7'
 	.bench/wheel/bin/pip install --quiet --force-reinstall --no-deps build/dist/*.whl
+
+test-python: wheel-environment
 	.bench/wheel/bin/pytest $(PYTEST_FLAGS)
 
 # The manual's slow examples. They also need git, clang, and Debian's Open MPI.

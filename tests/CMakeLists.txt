@@ -14,7 +14,8 @@ add_dependencies(test_support lockstep_command)
 function(add_lockstep_test name program)
   add_test(NAME ${name} COMMAND ${program})
   # UCX, which Open MPI loads, takes a third of a second to hook the memory of each process.
-  set(environment UCX_MEM_EVENTS=no ${ARGN})
+  # With both of these set, the command also need not start itself again: see launch/early.c.
+  set(environment UCX_MEM_EVENTS=no GOMP_SPINCOUNT=5000 ${ARGN})
   if(LOCKSTEP_SANITIZE)
     list(APPEND environment ASAN_OPTIONS=allocator_may_return_null=1)
   endif()

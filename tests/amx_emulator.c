@@ -138,7 +138,7 @@ static void emulate(int signal_number, siginfo_t *info, void *context) {
   registers[REG_RIP] += own.length;
 }
 
-// NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the linker's names
+// NOLINTBEGIN(bugprone-reserved-identifier): the linker's names
 bool __real_lk_cpu_has_amx(void);
 bool __wrap_lk_cpu_has_amx(void);
 
@@ -152,7 +152,7 @@ bool __wrap_lk_cpu_has_amx(void) {
 static void require_use(void) {
   require(has_multiplied || __real_lk_cpu_has_amx(), "no kernel used it");
 }
-// NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)
+// NOLINTEND(bugprone-reserved-identifier)
 
 static __attribute__((constructor)) void start(void) {
   if (!lk_cpu_has_bf16()) _exit(SKIPPED);

@@ -16,7 +16,7 @@ static bool must_fail(void) {
   return true;
 }
 
-// NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the linker's names
+// NOLINTBEGIN(bugprone-reserved-identifier): the linker's names
 void *__real_malloc(size_t bytes);
 void *__real_calloc(size_t count, size_t size);
 void *__real_realloc(void *memory, size_t bytes);
@@ -50,7 +50,7 @@ int __wrap_munmap(void *memory, size_t bytes) {
 int __wrap_fsync(int descriptor) {
   return 0;
 }
-// NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)
+// NOLINTEND(bugprone-reserved-identifier)
 
 /* The test's own helpers allocate too, so all that they give is fetched beforehand. */
 typedef struct journey {

@@ -23,6 +23,7 @@ TUTORIAL = "quick-start.md"
 SMALLEST = {
     "make op-reference": "{}; git diff --exit-code",
     "make install PREFIX=DIR": "{}; DIR/bin/lockstep --version",
+    "make test-cuda-full": "{}",
     "make parity": "{} WORKLOADS=mlp",
     "make bench": "{} WORKLOADS=mlp BENCH_FLAGS='--rounds 1'",
     "make bench-wide": "{} WORKLOADS=dlrm@small OPS=add BENCH_FLAGS='--rounds 1'",

@@ -1,10 +1,14 @@
-/* The real NVRTC compiles, for each architecture, every program that the simulator has been given.
- * Register spills are listed. */
+/* The real NVRTC compiles every program that the simulator has been given for one architecture, and
+ * a sample for the others; the long form compiles all for each. Register spills are listed. */
 #include "tests/support/check.h"
+#include "tests/support/faults.h"
 
 #include "ops/cuda/nvrtc/compiler.h"
 
 #include <glob.h>
+#include <jansson.h>
+
+enum { MAIN_ARCHITECTURE = 90 };
 
 static const char **sources;
 static size_t source_count;
@@ -17,6 +21,33 @@ static void read_sources(void) {
   for (source_count = 0; source_count < found.gl_pathc; source_count++)
     sources[source_count] = (const char *)read_whole(found.gl_pathv[source_count]).data;
   globfree(&found);
+}
+
+/* Adds each of a program's words to the set, paired with its kernel. Returns whether any was new.
+ */
+static bool add_words(json_t *pairs, const char *source) {
+  static const char separators[] = " \n()<>[]{},;*";
+  const char *kernel = strstr(source, "\nlk_");
+  expect(kernel, "this program has no kernel: %s", source);
+  int name_length = (int)strcspn(kernel, "(");
+  size_t known = json_object_size(pairs);
+  for (const char *word = source; *word; word += strspn(word, separators)) {
+    int length = (int)strcspn(word, separators);
+    lk_path pair = lk_path_of("%.*s %.*s", name_length, kernel, length, word);
+    expect(json_object_set_new(pairs, pair.text, json_true()) == 0, "out of memory");
+    word += length;
+  }
+  return json_object_size(pairs) > known;
+}
+
+/* Every kernel stays, with each type, width and formula that any program gives it. */
+static void keep_a_sample(void) {
+  json_t *pairs = json_object();
+  size_t kept = 0;
+  for (size_t i = 0; i < source_count; i++)
+    if (add_words(pairs, sources[i])) sources[kept++] = sources[i];
+  source_count = kept;
+  json_decref(pairs);
 }
 
 static bool some_source_has(const char *text) {
@@ -59,6 +90,7 @@ static void check_architecture(void **state) {
   long most_registers = 0;
   int spilling = 0;
   read_sources();
+  if (architecture != MAIN_ARCHITECTURE && !wants_long_form()) keep_a_sample();
   lk_text *reports = test_memory(source_count, sizeof *reports);
   size_t failures = 0;
 #pragma omp parallel for schedule(dynamic) reduction(+ : failures)

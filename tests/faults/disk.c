@@ -13,7 +13,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-// NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the linker's names
+// NOLINTBEGIN(bugprone-reserved-identifier): the linker's names
 FILE *__real_fopen(const char *path, const char *mode);
 size_t __real_fwrite(const void *data, size_t size, size_t count, FILE *file);
 int __real_fflush(FILE *file);
@@ -236,4 +236,4 @@ int __wrap_remove(const char *path) {
   call self = begin_call("remove", path);
   return end_call(self, self.fails ? -1 : __real_remove(path));
 }
-// NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)
+// NOLINTEND(bugprone-reserved-identifier)

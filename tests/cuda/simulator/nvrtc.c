@@ -10,7 +10,7 @@ typedef struct {
   size_t bytes;
 } buffer;
 
-struct _nvrtcProgram { // NOLINT(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)
+struct _nvrtcProgram { // NOLINT(bugprone-reserved-identifier)
   buffer sources, image;
 };
 
