@@ -122,7 +122,7 @@ class Op(nn.Module):
 
 
 class Around(nn.Module):
-    """Nodes of the op have "/op/" in their names. A sum keeps it from fusing with what follows."""
+    """Nodes of the op have "/op/" in their names. Two readers make it store its result."""
 
     def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
@@ -130,7 +130,8 @@ class Around(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.op(x)
-        scores: Tensor = self.head(y.mean(list(range(1, y.dim())))[:, None])
+        axes = list(range(1, y.dim()))
+        scores: Tensor = self.head((y.mean(axes) + y.amax(axes))[:, None])
         return scores
 
 

@@ -12,6 +12,7 @@ lk_status lk_lower_step(lk_graph **graph, const void *context) {
   LK_TRY(lk_set_precision(graph, duty->layout));
   LK_TRY(lk_parallelize(graph, duty));
   LK_TRY(lk_fuse_chains(graph));
+  if (duty->fuses_reductions) LK_TRY(lk_fuse_reductions(graph));
   return lk_lay_out(graph);
 }
 

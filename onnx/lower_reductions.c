@@ -52,25 +52,10 @@ REDUCTION(smallest) {
   return lk_mirrored(g, largest(g, lk_mirrored(g, x), over));
 }
 
-/* Multiplies the halves of each axis until one element is left. No step divides, so zeros have
- * exact gradients. */
 REDUCTION(product) {
-  if (lk_size_of(g, x) == 0)
-    return lk_filled(g, lk_dtype_of(g, x), reduced_shape(lk_shape_of(g, x), over), 1);
-  for (int i = 0; i < over->axis_count; i++) {
-    int axis = over->axes[i];
-    lk_value odd_ones = LK_NO_VALUE;
-    for (int64_t count = lk_dim(g, x, axis); count > 1; count /= 2) {
-      if (count % 2) {
-        lk_value last = lk_slice(g, x, axis, count - 1, count, 1);
-        odd_ones = odd_ones ? lk_mul(g, odd_ones, last) : last;
-      }
-      lk_value front = lk_slice(g, x, axis, 0, count / 2, 1);
-      x = lk_mul(g, front, lk_slice(g, x, axis, count / 2, count / 2 * 2, 1));
-    }
-    if (odd_ones) x = lk_mul(g, x, odd_ones);
-  }
-  return x;
+  if (over->axis_count == 0) return x;
+  if (lk_dtype_of(g, x) != LK_F32 || lk_size_of(g, x) == 0) return lk_multiply_halves(g, x, over);
+  return lk_emit(g, &lk_op_product, over, LK_INPUTS(x));
 }
 
 REDUCTION(sum_of_sizes) {

@@ -37,42 +37,24 @@ static lk_status read_axes(const lk_onnx_call *call, int index, int *count, int 
 
 /* ---- Pad ---- */
 
-enum pad_mode { CONSTANT, EDGE, REFLECT, WRAP };
-
-static int64_t folded_place(int mode, int64_t place, int64_t dim) {
-  if (mode == EDGE || dim == 1) return LK_MAX(0, LK_MIN(place, dim - 1));
-  int64_t period = mode == WRAP ? dim : 2 * (dim - 1);
-  place = (place % period + period) % period;
-  return place < dim ? place : period - place;
-}
-
-static lk_value pad_from_within(lk_graph *g, lk_value x, int axis, int mode, int64_t before,
-                                int64_t after) {
-  x = lk_pad_axis(g, x, axis, LK_MIN(before, 0), LK_MIN(after, 0), LK_NO_VALUE);
-  if (before <= 0 && after <= 0) return x;
-  int64_t dim = lk_dim(g, x, axis);
-  int64_t count = LK_MAX(before, 0) + dim + LK_MAX(after, 0);
-  int64_t *places = lk_new_places(g, count, 1);
-  if (!places) return LK_NO_VALUE;
-  for (int64_t i = 0; i < count; i++)
-    places[i] = folded_place(mode, i - LK_MAX(before, 0), dim);
-  return lk_take_places(g, x, axis, count, places);
-}
-
-/* `pads` has the counts before each of the axes, and then those after. */
-static lk_value pad_with(lk_graph *g, lk_value x, lk_value fill, int count, const int *axes,
-                         const int64_t *pads) {
+/* `pads` has the counts before each of the axes, and then those after. Negative ones crop first. */
+static lk_value pad_with(lk_graph *g, lk_value x, lk_value fill, lk_pad_mode mode, int count,
+                         const int *axes, const int64_t *pads) {
+  bool is_constant = mode == LK_PAD_CONSTANT;
   bool is_one_op = lk_dtype_of(g, x) == LK_F32 && lk_made_by(g, fill, &lk_op_constant);
-  lk_attrs attrs = {.shape = lk_shape_of(g, x)};
+  lk_attrs attrs = {.shape = lk_shape_of(g, x), .index = (int)mode};
   for (int i = 0; i < count; i++) {
     int64_t before = pads[i];
     int64_t after = pads[count + i];
     attrs.shape.dims[axes[i]] += before + after;
     attrs.axes[axes[i]] = (int)LK_MAX(before, 0);
-    x = is_one_op ? lk_pad_axis(g, x, axes[i], LK_MIN(before, 0), LK_MIN(after, 0), fill)
-                  : lk_pad_axis(g, x, axes[i], before, after, fill);
+    if (!is_constant && LK_MAX(before, after) > 0) lk_limit_places(g, attrs.shape.dims[axes[i]], 1);
+    x = is_one_op || !is_constant
+            ? lk_pad_axis(g, x, axes[i], LK_MIN(before, 0), LK_MIN(after, 0), fill)
+            : lk_pad_axis(g, x, axes[i], before, after, fill);
   }
   if (lk_shape_equal(&lk_info(g, x)->type.shape, &attrs.shape)) return x;
+  if (!is_constant && (!is_one_op || lk_size_of(g, x) == 0)) return lk_pad_by_lookups(g, x, &attrs);
   return lk_emit(g, &lk_op_pad, &attrs, LK_INPUTS(x, fill));
 }
 
@@ -80,7 +62,7 @@ static lk_status lower_pad(const lk_onnx_call *call) {
   static const char *const modes[] = {"constant", "edge", "reflect", "wrap", NULL};
   lk_graph *g = call->g;
   lk_value x = call->inputs[0];
-  int mode = CONSTANT;
+  int mode = LK_PAD_CONSTANT;
   int count = 0;
   int axes[LK_MAX_RANK];
   lk_integers pads;
@@ -91,23 +73,17 @@ static lk_status lower_pad(const lk_onnx_call *call) {
   lk_value fill = lk_onnx_input(call, 2);
   fill = fill && lk_size_of(g, fill) ? lk_reshape(g, fill, (lk_shape){0})
                                      : lk_number(g, x, lk_real_attribute(call->proto, "value", 0));
-  bool keeps_channels = true;
   for (int i = 0; i < count; i++) {
     int64_t before = pads.values[i];
     int64_t after = pads.values[count + i];
     LK_REQUIRE(LK_MIN(before, after) >= -LK_MAX_EXTENT && LK_MAX(before, after) <= LK_MAX_EXTENT,
                "its pads are out of range");
     int64_t kept = lk_dim(g, x, axes[i]) + LK_MIN(before, 0) + LK_MIN(after, 0);
-    LK_REQUIRE(kept >= (mode != CONSTANT && LK_MAX(before, after) > 0),
+    LK_REQUIRE(kept >= (mode != LK_PAD_CONSTANT && LK_MAX(before, after) > 0),
                "its pads leave too little of axis %d", axes[i]);
-    keeps_channels &= axes[i] != 1 || (!before && !after);
   }
-  if (mode == CONSTANT) return lk_onnx_give(call, pad_with(g, x, fill, count, axes, pads.values));
-  picture image = picture_of(g, x, keeps_channels);
-  for (int i = 0; i < count; i++)
-    image.value = pad_from_within(g, image.value, axis_in(&image, axes[i]), mode, pads.values[i],
-                                  pads.values[count + i]);
-  return give_picture(call, &image);
+  if (mode != LK_PAD_CONSTANT) fill = lk_number(g, x, 0);
+  return lk_onnx_give(call, pad_with(g, x, fill, (lk_pad_mode)mode, count, axes, pads.values));
 }
 
 static lk_status lower_center_crop_pad(const lk_onnx_call *call) {

@@ -95,10 +95,14 @@ lk_value lk_from_image(lk_graph *g, lk_value image, int rank) {
   return lk_reshape(g, image, LK_SHAPE(LK_SAME_DIM, LK_SAME_DIM, lk_dim(g, image, 3)));
 }
 
-int64_t *lk_new_places(lk_graph *g, int64_t rows, int64_t columns) {
+void lk_limit_places(lk_graph *g, int64_t rows, int64_t columns) {
   if (columns > 0 && rows > LK_MAX_PLACES / columns)
     lk_graph_fail(g, lk_fail(LK_UNSUPPORTED, "node '%s' reads more than %d positions of one axis",
                              g->scope, LK_MAX_PLACES));
+}
+
+int64_t *lk_new_places(lk_graph *g, int64_t rows, int64_t columns) {
+  lk_limit_places(g, rows, columns);
   return g->status == LK_OK ? lk_graph_alloc(g, (size_t)(rows * columns), sizeof(int64_t)) : NULL;
 }
 

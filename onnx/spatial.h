@@ -49,6 +49,8 @@ lk_value lk_from_image(lk_graph *g, lk_value image, int rank);
 
 /* Room for rows * columns positions, or NULL after an error. */
 int64_t *lk_new_places(lk_graph *g, int64_t rows, int64_t columns);
+/* Its refusal alone. */
+void lk_limit_places(lk_graph *g, int64_t rows, int64_t columns);
 
 /* x at `count` positions of an axis. They come from lk_new_places(). */
 lk_value lk_take_places(lk_graph *g, lk_value x, int axis, int64_t count, const int64_t *places);

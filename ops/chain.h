@@ -23,4 +23,7 @@ lk_chain lk_chain_of(const lk_node *node);
 /* Whether a chain computes the node exactly, in fp32 registers. */
 bool lk_can_chain(const lk_graph *g, const lk_node *node);
 
+/* The formula by which a sum, max, product or reduce_chain joins two elements. */
+lk_formula lk_join_of(const lk_node *node);
+
 #endif

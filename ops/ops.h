@@ -19,6 +19,7 @@
   /* views.c, indexing.c, reduce.c */ \
   X(reshape) X(transpose) X(slice) X(expand) X(squeeze) \
   X(concat) X(unslice) X(gather) X(scatter_add) X(reduce) X(sum) X(max) \
+  X(product) X(reduce_chain) \
   /* sequences.c, sequence_rows.c */ \
   X(sequence_pad) X(sequence_unpad) X(sequence_pool) X(sequence_lengths) X(sequence_offsets) \
   X(lod_reset) X(check_offsets) X(add_up_lengths) X(pad_rows) X(unpad_rows) X(spread_rows) \
@@ -91,6 +92,8 @@ lk_value lk_emit_random(lk_graph *g, lk_value x, lk_attrs attrs);
 
 /* scale * the sum over the axes in the bit mask `axes`, which stay as dims of 1. */
 lk_value lk_sum_axes(lk_graph *g, lk_value x, unsigned axes, double scale);
+/* The product over the axes of `over`, which stay as dims of 1, as a tree of pointwise products. */
+lk_value lk_multiply_halves(lk_graph *g, lk_value x, const lk_attrs *over);
 /* Undoes a broadcast from `shape`, by summing. */
 lk_value lk_sum_to(lk_graph *g, lk_value x, lk_shape shape);
 /* Takes axis `from` out and puts it back so that it is axis `to`. */
@@ -102,6 +105,12 @@ lk_value lk_per_channel(lk_graph *g, lk_value vector, int rank);
 /* Adds cells that hold the scalar `fill` at both ends of an axis. A negative count crops. */
 lk_value lk_pad_axis(lk_graph *g, lk_value x, int axis, int64_t before, int64_t after,
                      lk_value fill);
+/* What the `pad` op puts around a tensor: a constant, or the tensor's own cells. */
+typedef enum lk_pad_mode { LK_PAD_CONSTANT, LK_PAD_EDGE, LK_PAD_REFLECT, LK_PAD_WRAP } lk_pad_mode;
+/* The cell of an axis of `dim` that the latter modes read for `place`, which may be outside. */
+int64_t lk_folded_place(lk_pad_mode mode, int64_t place, int64_t dim);
+/* The pad op in those modes as a lookup per axis, for any dtype. */
+lk_value lk_pad_by_lookups(lk_graph *g, lk_value x, const lk_attrs *attrs);
 /* Each element joined with all those before it on an axis, by an associative pointwise op. */
 lk_value lk_scan(lk_graph *g, const lk_op_def *join, lk_value x, int axis);
 lk_value lk_gemm(lk_graph *g, lk_value a, bool transpose_a, lk_value b, bool transpose_b);

@@ -1,4 +1,5 @@
-/* Sums, means and maxima over attrs.axes. */
+/* Sums, means, maxima and products over attrs.axes. */
+#include "ops/chain.h"
 #include "ops/ops.h"
 #include "ops/shared/scalar_formulas.h"
 
@@ -129,6 +130,122 @@ const lk_op_def lk_op_max = {
     .reference = max_reference,
     .sample_axis = sum_sample_axis,
     .input_layouts = {LK_DENSE},
+    .output_layout = LK_ANY_STRIDES,
+};
+
+/* ---- product: keeping the dims, of floats. No step divides, so zeros have exact gradients. ----
+ */
+
+static lk_status product_infer(lk_node *node, const lk_type *in, lk_type *out) {
+  LK_TRY(lk_require_float(in, "the input"));
+  return reduce_infer(node, in, out);
+}
+
+/* The first axis of `over` that has more than one element, or -1. */
+static int long_axis(const lk_graph *g, lk_value x, const lk_attrs *over) {
+  unsigned axes = lk_reduced_axes(over, lk_rank_of(g, x));
+  for (int axis = 0; axis < lk_rank_of(g, x); axis++)
+    if (axes & LK_BIT(axis) && lk_dim(g, x, axis) > 1) return axis;
+  return -1;
+}
+
+/* One level of the tree. `pairs` is front * back, and then the last element of an odd count. */
+typedef struct level {
+  int axis;
+  lk_value front, back, pairs;
+} level;
+
+static level level_of(lk_graph *g, lk_value x, int axis) {
+  int64_t count = lk_dim(g, x, axis);
+  level out = {axis, lk_slice(g, x, axis, 0, count / 2, 1)};
+  out.back = lk_slice(g, x, axis, count / 2, count / 2 * 2, 1);
+  out.pairs = lk_mul(g, out.front, out.back);
+  if (count % 2 == 0) return out;
+  lk_value last = lk_slice(g, x, axis, count - 1, count, 1);
+  out.pairs = lk_concat(g, LK_INPUTS(out.pairs, last), axis);
+  return out;
+}
+
+lk_value lk_multiply_halves(lk_graph *g, lk_value x, const lk_attrs *over) {
+  lk_shape shape = lk_shape_of(g, x);
+  if (lk_elements(&shape) == 0)
+    return lk_filled(g, lk_dtype_of(g, x),
+                     reduced_shape(&shape, lk_reduced_axes(over, shape.rank), true), 1);
+  for (int axis = 0; (axis = long_axis(g, x, over)) >= 0;)
+    x = level_of(g, x, axis).pairs;
+  return x;
+}
+
+static void product_expand(lk_graph *g, const lk_node *node, lk_value *out) {
+  out[0] = lk_multiply_halves(g, node->inputs[0], &node->attrs);
+}
+
+/* Goes up the tree, and down again. */
+static void product_grad(lk_graph *g, const lk_node *node, lk_value dy, lk_value *dx) {
+  enum { MOST_LEVELS = 64 + LK_MAX_RANK };
+  level levels[MOST_LEVELS];
+  int depth = 0;
+  lk_value x = node->inputs[0];
+  if (lk_size_of(g, x) == 0) return;
+  for (int axis = 0; (axis = long_axis(g, x, &node->attrs)) >= 0; x = levels[depth++].pairs)
+    levels[depth] = level_of(g, x, axis);
+  while (depth-- > 0) {
+    const level *own = &levels[depth];
+    int64_t half = lk_dim(g, own->front, own->axis);
+    lk_value of_pairs = lk_slice(g, dy, own->axis, 0, half, 1);
+    lk_value parts[3] = {lk_mul(g, of_pairs, own->back)};
+    parts[1] = lk_mul(g, of_pairs, own->front);
+    bool is_odd = lk_dim(g, dy, own->axis) > half;
+    if (is_odd) parts[2] = lk_slice(g, dy, own->axis, half, half + 1, 1);
+    dy = lk_concat(g, is_odd ? 3 : 2, parts, own->axis);
+  }
+  dx[0] = dy;
+}
+
+const lk_op_def lk_op_product = {
+    .name = "product",
+    .input_count = 1,
+    .output_count = 1,
+    .infer = product_infer,
+    .grad = product_grad,
+    .expand = product_expand,
+    .sample_axis = sum_sample_axis,
+    .input_layouts = {LK_DENSE},
+    .output_layout = LK_ANY_STRIDES,
+    .full_outputs = LK_BIT(0),
+};
+
+/* ---- reduce_chain: a chain of attrs.shape and attrs.dtype, and then a sum, max or product. ----
+ * attrs.index is the formula that joins two elements: ADD, MAXIMUM or MUL. */
+
+lk_formula lk_join_of(const lk_node *node) {
+  if (node->op == &lk_op_reduce_chain) return (lk_formula)node->attrs.index;
+  if (node->op == &lk_op_max) return LK_FORMULA_MAXIMUM;
+  return node->op == &lk_op_product ? LK_FORMULA_MUL : LK_FORMULA_ADD;
+}
+
+static lk_status reduce_chain_infer(lk_node *node, const lk_type *in, lk_type *out) {
+  lk_type terms;
+  LK_TRY(lk_op_chain.infer(node, in, &terms));
+  LK_TRY(lk_require_type(&terms, terms.dtype, node->attrs.shape, "the chain's result"));
+  return product_infer(node, &terms, out);
+}
+
+static void reduce_chain_expand(lk_graph *g, const lk_node *node, lk_value *out) {
+  lk_value terms = lk_emit(g, &lk_op_chain, &node->attrs, node->input_count, node->inputs);
+  const lk_op_def *op = node->attrs.index == LK_FORMULA_MUL ? &lk_op_product : &lk_op_sum;
+  if (node->attrs.index == LK_FORMULA_MAXIMUM) op = &lk_op_max;
+  out[0] = lk_emit_on_axes(g, op, (lk_attrs){.scale = node->attrs.scale}, terms,
+                           node->attrs.axis_count, node->attrs.axes);
+}
+
+const lk_op_def lk_op_reduce_chain = {
+    .name = "reduce_chain",
+    .input_count = LK_VARIADIC,
+    .output_count = 1,
+    .infer = reduce_chain_infer,
+    .expand = reduce_chain_expand,
+    .input_layouts = {LK_ANY_STRIDES},
     .output_layout = LK_ANY_STRIDES,
 };
 

@@ -8,8 +8,13 @@ static bool steps_evenly(int count, const lk_view *merged, int last, const lk_vi
 }
 
 lk_walk lk_walk_of(const lk_shape *shape, int count, const lk_view *views) {
+  return lk_walk_like(shape, &views[0], count, views);
+}
+
+lk_walk lk_walk_like(const lk_shape *shape, const lk_view *leader, int count,
+                     const lk_view *views) {
   int order[LK_MAX_RANK];
-  lk_view_order(shape, &views[0], order);
+  lk_view_order(shape, leader, order);
   lk_shape dims = {0};
   lk_view merged[LK_WALK_TENSORS] = {0};
   for (int place = 0; place < shape->rank; place++) {

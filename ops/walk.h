@@ -18,6 +18,8 @@ typedef struct lk_walk {
 
 /* Orders the axes as views[0] lies in memory, and merges those that every view steps evenly. */
 lk_walk lk_walk_of(const lk_shape *shape, int count, const lk_view *views);
+/* The same in the order of `leader`. */
+lk_walk lk_walk_like(const lk_shape *shape, const lk_view *leader, int count, const lk_view *views);
 
 /* A sum over some axes of a dense tensor, which is contiguous lines of `length`. Each index of
  * `kept` gathers the lines that `summed` indexes: into one line of the output or, with

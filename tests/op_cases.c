@@ -23,6 +23,9 @@
 #define NOT_FLOAT "i64[3] ! must hold floats"
 #define UNEVEN "f32[2,3] f32[2] ! do not broadcast"
 
+/* -x0 */
+static const lk_chain negated = {1, {{LK_FORMULA_NEG, {0}}}};
+
 /* relu(x0 * x1 + x2) */
 static const lk_chain affine_relu = {3,
                                      {{LK_FORMULA_MUL, {0, 1}},
@@ -173,6 +176,8 @@ const op_case op_cases[] = {
      {DIMS(2, 3, 4), .axes = {1, 0}}, .constants = LK_BIT(1)},
     {&lk_op_pad, "f32[9,17,19,21] f32[]", .attrs = {DIMS(4, 9, 20, 40, 21), .axes = {0, 1, 18}}, .constants = LK_BIT(1)},
     {&lk_op_pad, "f32[3,1,5,1] f32[]", .attrs = {DIMS(4, 3, 2, 5, 4), .axes = {0, 1, 0, 2}}, .constants = LK_BIT(1)},
+    {&lk_op_pad, GRID " f32[]", "f32[3,6]=6,5,4,5,6,5,3,2,1,2,3,2,6,5,4,5,6,5", "f32[0,3] f32[] ! no cells to pad with",
+     {DIMS(2, 3, 6), .axes = {1, 2}, .index = LK_PAD_REFLECT}, LK_BIT(1)},
     {&lk_op_running_sum, GRID, "f32[2,3]=1,3,6,4,9,15", NOT_FLOAT, {.axis = -1}},
     {&lk_op_running_sum, "f32[3,21,601]", .attrs = {.axis = 1}},
     {&lk_op_gather, "f32[301,50] i64[130]~0:49", .attrs = {.axis = 1}},
@@ -245,6 +250,11 @@ const op_case op_cases[] = {
      .constants = ~0U, .exceeds_fp16 = true},
     {&lk_op_cosine_similarity, "f32[1,2]=3,4 f32[1,2]=4,3", "f32[1,1]=0.96"},
     {&lk_op_cosine_similarity, "f32[5,3,7] f32[5,3,7]", NULL, "f32[3] f32[3] ! rank 2 or more"},
+    {&lk_op_product, "f32[3,3]=2,3,4,5,0,7,0,0,2", "f32[3,1]=24,0,0", NOT_FLOAT, {.axis_count = 1, .axes = {1}}},
+    {&lk_op_reduce_chain, X " f32[]=2 f32[3]=1,1,-1", "f32[1]=2.5", "f32[2] f32[] f32[] ! the chain's result",
+     {.dtype = LK_F32, DIMS(1, 3), .index = LK_FORMULA_ADD, .scale = 0.5, PAYLOAD(affine_relu)}},
+    {&lk_op_reduce_chain, "f32[2,3]=3,1,2,4,nan,9", "f32[2,1]=-1,nan",
+     .attrs = {.dtype = LK_F32, DIMS(2, 2, 3), .axis_count = 1, .axes = {1}, .index = LK_FORMULA_MAXIMUM, PAYLOAD(negated)}},
     {&lk_op_sum, GRID, "f32[1,3]=10,14,18", "bool[3] ! a sum needs numbers", {.axis_count = 1, .scale = 2}},
     {&lk_op_sum, "f32[301,3,67]", .attrs = {.axis_count = 2, .axes = {0, 2}, .scale = 1}},
     {&lk_op_sum, "f32[1100,67]", .attrs = {.axis_count = 1, .axes = {0}, .scale = 0.5}},

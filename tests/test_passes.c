@@ -246,6 +246,24 @@ static void a_recurrence_packs_its_weights_once(void **state) {
   }
 }
 
+static lk_value row_dots(lk_graph *g, const lk_value *x) {
+  return lk_sum_axes(g, lk_mul(g, x[0], x[1]), LK_BIT(1), 1);
+}
+
+static lk_value shares_of_rows(lk_graph *g, const lk_value *x) {
+  lk_value terms = lk_exp(g, x[0]);
+  return lk_div(g, terms, lk_sum_axes(g, terms, LK_BIT(1), 1));
+}
+
+static void a_reduction_takes_over_a_chain_that_it_alone_reads(void **state) {
+  if (tests_on_gpu()) skip();
+  /* Rows of several runs of tiles, which the threads share. */
+  const char *ops = check_formula(row_dots, "f32[1,270000]~0:1 f32[1,270000]~0:1", LK_F32);
+  expect(strstr(ops, " reduce_chain ") == ops, "it ran:%s", ops);
+  ops = check_formula(shares_of_rows, "f32[3,37]", LK_F32);
+  expect(strstr(ops, " exp sum div ") == ops, "it ran:%s", ops);
+}
+
 /* The kernel first measures each group from its first element. */
 static void group_norm_survives_a_far_first_element(void **state) {
   value_list inputs = parse_tensors("f32[1,3,200,200]~999:1001 f32[3,1,1] f32[3,1,1]", LK_F32);
@@ -284,6 +302,7 @@ int main(void) {
   const struct CMUnitTest tests[] = {
       TEST(patterns_fire_and_near_misses_do_not),
       TEST(a_recurrence_packs_its_weights_once),
+      TEST(a_reduction_takes_over_a_chain_that_it_alone_reads),
       TEST(group_norm_survives_a_far_first_element),
       TEST(lanes_wait_only_for_what_they_touch),
   };

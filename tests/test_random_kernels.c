@@ -186,12 +186,55 @@ static lk_value pointwise(draft *self) {
   return lk_where(g, is_small, x, lk_erf(g, other));
 }
 
-static lk_value sum(draft *self) {
-  lk_value x = floats(self, any_shape(self));
+static lk_value reduced(draft *self, const lk_op_def *op, lk_value x) {
   lk_attrs attrs = {.scale = 0.5};
   for (int64_t axis = 0, chosen = between(self, 1, 7); axis < 3; axis++)
     if (chosen >> axis & 1) attrs.axes[attrs.axis_count++] = (int)axis;
-  return lk_emit(self->g, one_in(self, 3) ? &lk_op_max : &lk_op_sum, &attrs, LK_INPUTS(x));
+  return lk_emit(self->g, op, &attrs, LK_INPUTS(x));
+}
+
+static lk_value sum(draft *self) {
+  lk_value x = floats(self, any_shape(self));
+  return reduced(self, one_in(self, 3) ? &lk_op_max : &lk_op_sum, x);
+}
+
+static lk_value sum_of_chain(draft *self) {
+  lk_shape shape = any_shape(self);
+  lk_value x = floats(self, shape);
+  return reduced(self, &lk_op_sum, lk_mul(self->g, x, one_in(self, 3) ? x : floats(self, shape)));
+}
+
+/* Without a gradient, a maximum or a product is its chain's only reader. */
+static lk_value extreme_of_chain(draft *self) {
+  lk_graph *g = self->g;
+  lk_value x = floats(self, any_shape(self));
+  lk_value y = reduced(self, &lk_op_max, one_in(self, 2) ? lk_neg(g, x) : lk_exp(g, x));
+  return perhaps_with_addend(self, lk_detach(g, y));
+}
+
+/* The factors are 1 but for a few of 2 and -0.5, so that any precision holds their product. */
+static lk_value product_of_axes(draft *self) {
+  lk_graph *g = self->g;
+  lk_value x = input_of(self, LK_F32, any_shape(self), 1, 1);
+  const lk_tensor *factors = &self->inputs.items[0].tensor;
+  for (int i = 0; i < 12; i++)
+    lk_set(factors, (size_t)between(self, 0, (int64_t)lk_size(factors) - 1), i % 2 ? 2 : -0.5);
+  if (one_in(self, 2)) x = lk_move_axis(g, x, 2, 0);
+  if (one_in(self, 2)) return reduced(self, &lk_op_product, x);
+  return lk_detach(g, reduced(self, &lk_op_product, lk_neg(g, x)));
+}
+
+static lk_value pad(draft *self) {
+  lk_attrs attrs = {.index = (int)between(self, LK_PAD_CONSTANT, LK_PAD_WRAP), .shape = {4}};
+  attrs.shape.dims[0] = between(self, 1, 3);
+  draw_sizes(self, 200, 15000, attrs.shape.dims + 1);
+  lk_value x = floats(self, attrs.shape);
+  for (int axis = 0; axis < 4; axis++) {
+    if (one_in(self, 2)) continue;
+    attrs.axes[axis] = (int)between(self, 0, 3);
+    attrs.shape.dims[axis] += attrs.axes[axis] + between(self, 0, 2);
+  }
+  return lk_emit(self->g, &lk_op_pad, &attrs, LK_INPUTS(x, lk_scalar(self->g, LK_F32, 2)));
 }
 
 static lk_value batch_norm(draft *self) {
@@ -294,5 +337,9 @@ int main(void) {
                                      FAMILY(pointwise),      FAMILY(sum),
                                      FAMILY(batch_norm),     FAMILY(lookup),
                                      FAMILY(top_k),          FAMILY(recurrence)};
-  return cmocka_run_group_tests(tests, NULL, NULL);
+  /* On a GPU these are made of kernels that the others check. */
+  const struct CMUnitTest on_cpu[] = {FAMILY(sum_of_chain), FAMILY(extreme_of_chain),
+                                      FAMILY(product_of_axes), FAMILY(pad)};
+  int failures = cmocka_run_group_tests(tests, NULL, NULL);
+  return failures + (tests_on_gpu() ? 0 : cmocka_run_group_tests(on_cpu, NULL, NULL));
 }

@@ -46,7 +46,8 @@ lk_portion lk_portion_of(lk_engine *engine, int replica, const lk_task *task, lk
                        .accumulates = part > 0,
                        .updates = task->mode == LK_TRAINING && part == parts - 1,
                        .local_norms = engine->settings.no_sync_bn,
-                       .chunking = chunking_for(target)};
+                       .chunking = chunking_for(target),
+                       .fuses_reductions = target->device.is_host};
   if (target->device.is_host) own.duty.panel_form = lk_cpu_panel_form(own.duty.layout->low);
   return own;
 }

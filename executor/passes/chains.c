@@ -42,6 +42,14 @@ static int add_node(draft *chain, const lk_node *node) {
   return add_steps(chain, node, registers);
 }
 
+static lk_value emit_draft(lk_graph *g, const lk_op_def *op, lk_attrs attrs, const draft *chain) {
+  lk_chain *payload = lk_graph_alloc(g, 1, sizeof *payload);
+  if (payload) *payload = chain->chain;
+  attrs.data = payload;
+  attrs.bytes = sizeof *payload;
+  return lk_emit(g, op, &attrs, chain->input_count, chain->inputs);
+}
+
 /* It is cheaper for each reader to compare again than to store and load the bools. */
 static const lk_node *comparison_with_scalar(const lk_graph *g, lk_value value) {
   const lk_node *less = lk_made_by(g, value, &lk_op_less);
@@ -65,10 +73,7 @@ static lk_value merge(lk_graph *g, const lk_node *node, const lk_type *out) {
     registers[i] = merges ? add_node(&chain, producer) : add_input(&chain, input);
   }
   if (chain.chain.step_count == 0 || add_steps(&chain, node, registers) < 0) return LK_NO_VALUE;
-  lk_chain *payload = lk_graph_alloc(g, 1, sizeof *payload);
-  if (payload) *payload = chain.chain;
-  lk_attrs attrs = {.dtype = out->dtype, .data = payload, .bytes = sizeof *payload};
-  return lk_emit(g, &lk_op_chain, &attrs, chain.input_count, chain.inputs);
+  return emit_draft(g, &lk_op_chain, (lk_attrs){.dtype = out->dtype}, &chain);
 }
 
 lk_status lk_fuse_chains(lk_graph **graph) {
@@ -79,6 +84,38 @@ lk_status lk_fuse_chains(lk_graph **graph) {
     if (can_chain)
       rewrite.outputs[0] = merge(rewrite.to, node, &lk_info(rewrite.from, node->outputs[0])->type);
     if (!can_chain || !rewrite.outputs[0]) lk_rewrite_keep(&rewrite);
+  }
+  lk_rewrite_keep_results(&rewrite);
+  return lk_rewrite_end(&rewrite, graph);
+}
+
+/* ---- Reductions ---- */
+
+static lk_value reduce_unstored(lk_graph *g, const lk_node *node, lk_dtype dtype) {
+  lk_attrs attrs = node->attrs;
+  attrs.dtype = dtype;
+  attrs.index = (int)lk_join_of(node);
+  const lk_node *producer = lk_private_producer(g, node->inputs[0], NULL);
+  if (!producer || !lk_can_chain(g, producer) || lk_size_of(g, node->inputs[0]) == 0 ||
+      (dtype != LK_F32 && dtype != LK_BF16))
+    return LK_NO_VALUE;
+  for (int i = 0; i < producer->input_count; i++)
+    if (lk_dtype_of(g, producer->inputs[i]) == LK_F16) return LK_NO_VALUE;
+  draft chain = {0};
+  add_node(&chain, producer);
+  attrs.shape = lk_shape_of(g, node->inputs[0]);
+  return emit_draft(g, &lk_op_reduce_chain, attrs, &chain);
+}
+
+lk_status lk_fuse_reductions(lk_graph **graph) {
+  lk_rewrite rewrite;
+  LK_TRY(lk_rewrite_begin(&rewrite, *graph, (*graph)->arena));
+  for (const lk_node *node; (node = lk_rewrite_next(&rewrite));) {
+    bool reduces = node->op == &lk_op_sum || node->op == &lk_op_max || node->op == &lk_op_product;
+    if (reduces)
+      rewrite.outputs[0] =
+          reduce_unstored(rewrite.to, node, lk_dtype_of(rewrite.from, node->outputs[0]));
+    if (!reduces || !rewrite.outputs[0]) lk_rewrite_keep(&rewrite);
   }
   lk_rewrite_keep_results(&rewrite);
   return lk_rewrite_end(&rewrite, graph);

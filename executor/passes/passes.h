@@ -81,6 +81,7 @@ typedef struct lk_duty {
   bool local_norms; /* Batch norm sees this replica's samples alone. */
   lk_chunking chunking;
   lk_panel_form panel_form;
+  bool fuses_reductions;
   /* Per weight: lk_count_lookups() of the replica with the most samples. NULL if this is one. */
   const int64_t *lookups;
 } lk_duty;
@@ -103,6 +104,9 @@ lk_status lk_parallelize(lk_graph **graph, const lk_duty *duty);
 
 /* Merges pointwise nodes into chains. */
 lk_status lk_fuse_chains(lk_graph **graph);
+
+/* Merges a chain into the reduction that alone reads it. Only the CPU has the kernel. */
+lk_status lk_fuse_reductions(lk_graph **graph);
 
 /* Gives every value its storage and strides, and adds a copy where a kernel needs other ones. */
 lk_status lk_lay_out(lk_graph **graph);

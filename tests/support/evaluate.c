@@ -123,6 +123,7 @@ static lk_status lower(lk_graph **g, const void *context) {
   if (choice->precision != LK_F32) store_inputs_low(*g, choice->precision);
   LK_TRY(lk_set_precision(g, &(lk_state_layout){.low = choice->precision}));
   if (choice->fuses) LK_TRY(lk_fuse_chains(g));
+  if (choice->fuses && !tests_on_gpu()) LK_TRY(lk_fuse_reductions(g));
   return lk_lay_out(g);
 }
 

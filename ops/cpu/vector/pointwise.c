@@ -24,9 +24,8 @@ static lk_view view_of(const lk_value_info *info) {
 
 static lk_status run_pointwise(const lk_cpu_call *call) {
   const lk_tiling *tiling = &((const tiled *)call->kernel)->tiling;
-  void *tensors[LK_WALK_TENSORS] = {call->operands[tiling->tensor_count - 1]};
-  for (int k = 1; k < tiling->tensor_count; k++)
-    tensors[k] = call->operands[k - 1];
+  void *tensors[LK_WALK_TENSORS];
+  lk_output_first(tiling, call, tensors);
   lk_run_tiles(tiling, call, tensors);
   return LK_OK;
 }
@@ -35,16 +34,8 @@ static lk_status prepare_pointwise(const lk_cpu_request *request, lk_cpu_kernel 
   const lk_node *node = request->node;
   if (!lk_can_chain(request->graph, node)) return lk_no_kernel();
   const lk_shape *shape = &lk_operand_info(request, node->input_count)->type.shape;
-  lk_dtype dtypes[LK_WALK_TENSORS];
-  lk_view views[LK_WALK_TENSORS];
-  for (int k = 0; k <= node->input_count; k++) {
-    const lk_value_info *info = lk_operand_info(request, k ? k - 1 : node->input_count);
-    lk_view view = view_of(info);
-    dtypes[k] = info->type.dtype;
-    views[k] = lk_broadcast_view(&info->type.shape, &view, shape);
-  }
   lk_chain chain = lk_chain_of(node);
-  ((tiled *)cpu)->tiling = lk_tiling_of(&chain, shape, node->input_count + 1, dtypes, views);
+  ((tiled *)cpu)->tiling = lk_tiling_of_node(request, &chain, shape);
   cpu->run = run_pointwise;
   lk_cpu_split(request, cpu, lk_elements(shape), 0);
   return LK_OK;

@@ -42,6 +42,32 @@ static lk_status run(const lk_cpu_call *call) {
   return LK_OK;
 }
 
+/* Along the last axis a table is short, so each is started just before it is added to, and threads
+ * split the tables. */
+static lk_status run_on_elements(const lk_cpu_call *call) {
+  const lk_lookup lookup = ((const scatter *)call->kernel)->lookup;
+  const float *addend = call->operands[ADDEND];
+  lk_range tables = lk_part_of(call, lookup.rows / lookup.index_count);
+  for (size_t table = tables.begin; table < tables.end; table++) {
+    size_t first = table * lookup.index_count;
+    const int64_t *indices = (int64_t *)call->operands[INDICES] + (lookup.is_batched ? first : 0);
+    const lk_floats terms = lk_skip(lk_operand(call, ROWS), (int64_t)first);
+    float *out = (float *)call->operands[OUT] + table * lookup.dim;
+    if (addend) lk_start_from_addend(addend + table * lookup.dim, out, lookup.dim * sizeof *out);
+    if (!addend) memset(out, 0, lookup.dim * sizeof *out);
+    for (size_t i = 0; i < lookup.index_count; i++) {
+      size_t place = (size_t)indices[i];
+      if (place >= lookup.dim) {
+        size_t wrapped = 0;
+        LK_TRY(lk_resolve_index(indices[i], (int64_t)lookup.dim, &wrapped));
+        place = wrapped;
+      }
+      out[place] += lk_load_one(terms, (int64_t)i);
+    }
+  }
+  return LK_OK;
+}
+
 static lk_status prepare(const lk_cpu_request *request, lk_cpu_kernel *cpu) {
   enum { MIN_SPLIT_WIDTH = 256 };
   scatter *kernel = (scatter *)cpu;
@@ -49,9 +75,14 @@ static lk_status prepare(const lk_cpu_request *request, lk_cpu_kernel *cpu) {
   kernel->lookup =
       lk_lookup_of(request->node, &out->shape, &lk_operand_info(request, INDICES)->type);
   kernel->out_bytes = lk_type_bytes(out);
+  size_t width = kernel->lookup.width;
+  if (width == 1 && kernel->lookup.index_dtype == LK_I64 && out->dtype == LK_F32) {
+    cpu->run = run_on_elements;
+    lk_cpu_split(request, cpu, kernel->lookup.rows, 0);
+    return LK_OK;
+  }
   cpu->begin = begin;
   cpu->run = run;
-  size_t width = kernel->lookup.width;
   lk_cpu_split(request, cpu, width < MIN_SPLIT_WIDTH ? 0 : kernel->lookup.rows * width, 0);
   return LK_OK;
 }

@@ -1,6 +1,6 @@
-/* Sums and maxima over any axes of a dense tensor. Long sums are cut into short fp32 runs, whose
- * totals are then added, so that their error does not grow with their length. */
-#include "ops/cpu/vector/rows.h"
+/* Sums, maxima and products over any axes of a dense tensor. Long sums are cut into short fp32
+ * runs, whose totals are then added, so that their error does not grow with their length. */
+#include "ops/cpu/vector/joins.h"
 
 #include "ops/walk.h"
 
@@ -13,7 +13,9 @@ typedef struct sum {
   lk_cpu_kernel cpu;
   lk_summation of;
   size_t band;
-  bool is_max;
+  lk_formula join;
+  lk_term term;
+  double scale;
 } sum;
 
 static lk_floats line_at(const sum *kernel, lk_floats first, size_t line) {
@@ -22,25 +24,33 @@ static lk_floats line_at(const sum *kernel, lk_floats first, size_t line) {
   return lk_skip(first, lk_view_locate(&kernel->of.summed, &kernel->of.summed_view, line));
 }
 
-static void sum_some_lines(const sum *kernel, lk_floats in, lk_range lines, lk_floats out,
-                           size_t width) {
+/* Calls a function with the kernel's join and term in front, as constants. */
+#define WITH_ITS_KIND(kernel, function, ...)                                                       \
+  ((kernel)->term == LK_SQUARED       ? function(LK_FORMULA_ADD, LK_SQUARED, __VA_ARGS__)          \
+   : (kernel)->term == LK_NEGATED     ? function(LK_FORMULA_MAXIMUM, LK_NEGATED, __VA_ARGS__)      \
+   : (kernel)->join == LK_FORMULA_ADD ? function(LK_FORMULA_ADD, LK_AS_IT_IS, __VA_ARGS__)         \
+   : (kernel)->join == LK_FORMULA_MUL ? function(LK_FORMULA_MUL, LK_AS_IT_IS, __VA_ARGS__)         \
+                                      : function(LK_FORMULA_MAXIMUM, LK_AS_IT_IS, __VA_ARGS__))
+
+LK_INLINE void join_across(lk_formula join, lk_term term, const sum *kernel, lk_floats in,
+                           lk_range lines, lk_floats out, size_t width) {
   alignas(LK_ALIGNMENT) float recent[BAND];
   alignas(LK_ALIGNMENT) float total[BAND];
-  memset(total, 0, width * sizeof(float));
   for (size_t begin = lines.begin; begin < lines.end; begin += RUN) {
-    memset(recent, 0, width * sizeof(float));
-    for (size_t line = begin; line < LK_MIN(lines.end, begin + RUN); line++) {
-      lk_floats from = line_at(kernel, in, line);
-      LK_EACH_VECTOR(width, lk_accumulate(lk_fp32(recent), i, n, lk_load(from, i, n)));
-    }
-    LK_EACH_VECTOR(width, lk_accumulate(lk_fp32(total), i, n, lk_load(lk_fp32(recent), i, n)));
+    float *run = begin == lines.begin ? total : recent;
+    lk_start_totals(join, run, width);
+    for (size_t line = begin; line < LK_MIN(lines.end, begin + RUN); line++)
+      lk_join_into(join, term, run, line_at(kernel, in, line), width);
+    if (run != total) lk_join_into(join, LK_AS_IT_IS, total, lk_fp32(run), width);
   }
-  float scale = (float)kernel->cpu.attrs.scale;
+  float scale = (float)kernel->scale;
   LK_EACH_VECTOR(width, lk_store(out, i, n, lk_load(lk_fp32(total), i, n) * scale));
 }
 
-static void sum_band(const sum *kernel, lk_floats in, lk_floats out, size_t width) {
-  sum_some_lines(kernel, in, (lk_range){0, lk_elements(&kernel->of.summed)}, out, width);
+/* There is at least one line. */
+static void sum_some_lines(const sum *kernel, lk_floats in, lk_range lines, lk_floats out,
+                           size_t width) {
+  WITH_ITS_KIND(kernel, join_across, kernel, in, lines, out, width);
 }
 
 /* Threads share out the lines, as they did to write them, and so find them in their own caches. */
@@ -63,15 +73,6 @@ static void add_own_lines(const lk_cpu_call *call) {
   });
 }
 
-static void max_band(const sum *kernel, lk_floats in, lk_floats out, size_t width) {
-  LK_EACH_VECTOR(width, lk_store(out, i, n, lk_load(in, i, n)));
-  for (size_t line = 1; line < lk_elements(&kernel->of.summed); line++) {
-    lk_floats from = line_at(kernel, in, line);
-    LK_EACH_VECTOR(width,
-                   lk_store(out, i, n, lk_real_maximum(lk_load(out, i, n), lk_load(from, i, n))));
-  }
-}
-
 static lk_status sum_across_lines(const lk_cpu_call *call) {
   const sum *kernel = (const sum *)call->kernel;
   size_t bands = lk_ceil_div(kernel->of.length, kernel->band);
@@ -81,46 +82,33 @@ static lk_status sum_across_lines(const lk_cpu_call *call) {
     int64_t from =
         lk_view_locate(&kernel->of.kept, &kernel->of.kept_view, job / bands) + (int64_t)column;
     int64_t to = (int64_t)(job / bands * kernel->of.length + column);
-    (kernel->is_max ? max_band : sum_band)(kernel, lk_skip(lk_operand(call, IN), from),
-                                           lk_skip(lk_operand(call, OUT), to),
-                                           LK_MIN(kernel->band, kernel->of.length - column));
+    sum_some_lines(
+        kernel, lk_skip(lk_operand(call, IN), from), (lk_range){0, lk_elements(&kernel->of.summed)},
+        lk_skip(lk_operand(call, OUT), to), LK_MIN(kernel->band, kernel->of.length - column));
   }
   return LK_OK;
 }
 
-LK_INLINE double sum_line(lk_floats line, size_t length, bool squares) {
+LK_INLINE double sum_line(lk_term term, lk_floats line, size_t length) {
   double total = 0;
-  for (size_t begin = 0; begin < length; begin += BAND) {
-    lk_turns recent = {0};
-    LK_EACH_VECTOR(LK_MIN(BAND, length - begin), {
-      lk_real values = lk_load(line, begin + i, n);
-      lk_add_in_turn(&recent, squares ? values * values : values);
-    });
-    total += lk_sum_of_turns(recent);
-  }
+  for (size_t begin = 0; begin < length; begin += BAND)
+    total += lk_join_line(LK_FORMULA_ADD, term, lk_skip(line, (int64_t)begin),
+                          LK_MIN(BAND, length - begin));
   return total;
 }
 
-static bool has_nan(lk_floats line, size_t length) {
-  lk_mask found = {0};
-  LK_EACH_VECTOR(length, found |= lk_is_nan(lk_load(line, i, n)));
-  return lk_any_lane(found);
-}
-
-static float max_of_lines(const sum *kernel, lk_floats first) {
-  const lk_real lowest = lk_splat(-INFINITY);
-  lk_turns best = {lowest, lowest, lowest, lowest};
-  for (size_t line = 0; line < lk_elements(&kernel->of.summed); line++) {
+LK_INLINE double join_along(lk_formula join, lk_term term, const sum *kernel, lk_floats first,
+                            size_t lines) {
+  double total = lk_neutral_of(join);
+  for (size_t line = 0; line < lines; line++) {
     lk_floats from = line_at(kernel, first, line);
-    lk_turns sums = {0}; /* The cheapest sign that there may be a NaN. */
-    LK_EACH_VECTOR(kernel->of.length, {
-      lk_real values = lk_load(from, i, n);
-      lk_compare_in_turn(&best, lk_first_lanes(values, n, -INFINITY));
-      lk_add_in_turn(&sums, values);
-    });
-    if (isnan(lk_sum_of_turns(sums)) && has_nan(from, kernel->of.length)) return NAN;
+    if (join == LK_FORMULA_ADD) {
+      total += sum_line(term, from, kernel->of.length);
+    } else {
+      total = lk_join_two(join, (float)total, lk_join_line(join, term, from, kernel->of.length));
+    }
   }
-  return lk_max_of_turns(best);
+  return total;
 }
 
 static lk_status sum_along_lines(const lk_cpu_call *call) {
@@ -130,16 +118,19 @@ static lk_status sum_along_lines(const lk_cpu_call *call) {
   for (size_t index = outputs.begin; index < outputs.end; index++) {
     lk_floats first = lk_skip(lk_operand(call, IN),
                               lk_view_locate(&kernel->of.kept, &kernel->of.kept_view, index));
-    if (kernel->is_max) {
-      lk_store(lk_operand(call, OUT), index, 1, lk_splat(max_of_lines(kernel, first)));
-      continue;
-    }
-    double total = 0;
-    for (size_t line = 0; line < lines; line++)
-      total += sum_line(line_at(kernel, first, line), kernel->of.length, false);
-    lk_store(lk_operand(call, OUT), index, 1, LK_REAL(total * kernel->cpu.attrs.scale));
+    double total = WITH_ITS_KIND(kernel, join_along, kernel, first, lines);
+    lk_store(lk_operand(call, OUT), index, 1, LK_REAL(total * kernel->scale));
   }
   return LK_OK;
+}
+
+/* A minimum and a sum of squares are chains of one step, which need no tiles. */
+static lk_term term_of_chain(const lk_node *node, lk_formula join) {
+  const lk_chain *chain = node->attrs.data;
+  if (node->input_count != 1 || chain->step_count != 1) return LK_AS_IT_IS;
+  lk_formula formula = chain->steps[0].formula;
+  if (formula == LK_FORMULA_NEG && join == LK_FORMULA_MAXIMUM) return LK_NEGATED;
+  return formula == LK_FORMULA_MUL && join == LK_FORMULA_ADD ? LK_SQUARED : LK_AS_IT_IS;
 }
 
 static lk_status prepare_sum(const lk_cpu_request *request, lk_cpu_kernel *cpu) {
@@ -147,11 +138,17 @@ static lk_status prepare_sum(const lk_cpu_request *request, lk_cpu_kernel *cpu) 
   const lk_value_info *in = lk_operand_info(request, IN);
   const lk_value_info *out = lk_operand_info(request, OUT);
   if (!lk_is_float(in->type.dtype)) return lk_no_kernel();
-  kernel->is_max = request->node->op == &lk_op_max;
+  kernel->join = lk_join_of(request->node);
+  kernel->scale = kernel->join == LK_FORMULA_ADD ? cpu->attrs.scale : 1;
+  if (request->node->op == &lk_op_reduce_chain) {
+    kernel->term = term_of_chain(request->node, kernel->join);
+    if (kernel->term == LK_AS_IT_IS || !lk_view_is_dense(&in->type.shape, &in->view))
+      return lk_no_kernel();
+  }
   kernel->of = lk_summation_of(&in->type.shape, &in->view, &out->type.shape, &out->view);
   cpu->run = kernel->of.sums_lines ? sum_along_lines : sum_across_lines;
   lk_cpu_split(request, cpu, lk_elements(&in->type.shape), 0);
-  if (cpu->parts > 1 && !kernel->is_max && !kernel->of.sums_lines &&
+  if (cpu->parts > 1 && kernel->join == LK_FORMULA_ADD && !kernel->of.sums_lines &&
       lk_elements(&kernel->of.kept) == 1 &&
       lk_elements(&kernel->of.summed) >= RUN * (size_t)cpu->parts) {
     cpu->run = sum_own_lines;
@@ -168,7 +165,7 @@ static lk_status prepare_sum(const lk_cpu_request *request, lk_cpu_kernel *cpu) 
 static lk_status square_part(const lk_cpu_call *call) {
   lk_range part = lk_part_of(call, ((const sum *)call->kernel)->of.length);
   lk_floats values = lk_skip(lk_operand(call, IN), (int64_t)part.begin);
-  *(double *)lk_part_room(call, call->part) = sum_line(values, lk_range_size(part), true);
+  *(double *)lk_part_room(call, call->part) = sum_line(LK_SQUARED, values, lk_range_size(part));
   return LK_OK;
 }
 
@@ -191,6 +188,8 @@ static lk_status prepare_sum_squares(const lk_cpu_request *request, lk_cpu_kerne
 lk_cpu_entries LK_OF_BUILD(lk_sum_entries) = {
     {&lk_op_sum, prepare_sum, sizeof(sum), 0},
     {&lk_op_max, prepare_sum, sizeof(sum), 0},
+    {&lk_op_product, prepare_sum, sizeof(sum), 0},
+    {&lk_op_reduce_chain, prepare_sum, sizeof(sum), 0},
     {&lk_op_sum_squares, prepare_sum_squares, sizeof(sum), LK_BIT(OUT)},
     {0},
 };

@@ -17,6 +17,7 @@ lk_vector_build LK_OF_BUILD(lk_vector_kernels) = {
     LK_OF_BUILD(lk_sequence_entries),
     LK_OF_BUILD(lk_softmax_entries),
     LK_OF_BUILD(lk_sum_entries),
+    LK_OF_BUILD(lk_reduce_chain_entries), /* After those, which take the simplest chains. */
     LK_OF_BUILD(lk_top_k_entries),
     LK_OF_BUILD(lk_update_entries),
     LK_OF_BUILD(lk_winograd_filter_entries),

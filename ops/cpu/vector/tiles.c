@@ -4,25 +4,14 @@
 
 #include <stdalign.h>
 
-enum { TILE = 1024, TURNED_AHEAD = 64, REGISTERS = LK_CHAIN_INPUTS + LK_CHAIN_STEPS };
-
-/* Rows of contiguous floats: a tensor's own memory where it can be, and else a buffer. */
-typedef struct tile {
-  lk_floats floats;
-  int64_t row_stride;
-  size_t column_mask; /* All ones, or 0 where a row repeats its first vector. */
-} tile;
-
-typedef struct extent {
-  size_t rows, columns;
-} extent;
+enum { TURNED_AHEAD = 64, REGISTERS = LK_CHAIN_INPUTS + LK_CHAIN_STEPS };
 
 /* While it works, a loop asks for as many elements of `coming`, which a later tile will touch. */
-typedef void formula_loop(tile out, const tile *in, extent size, lk_floats coming);
+typedef void formula_loop(lk_tile out, const lk_tile *in, lk_extent size, lk_floats coming);
 
 #define LOOP(name, expression)                                                                     \
-  static void loop_##name(tile out, const tile *in, extent size, lk_floats coming) {               \
-    const tile x = in[0], y = in[1], z = in[2];                                                    \
+  static void loop_##name(lk_tile out, const lk_tile *in, lk_extent size, lk_floats coming) {      \
+    const lk_tile x = in[0], y = in[1], z = in[2];                                                 \
     for (int64_t row = 0; row < (int64_t)size.rows; row++) {                                       \
       lk_floats first = lk_skip(x.floats, row * x.row_stride);                                     \
       lk_floats second = lk_skip(y.floats, row * y.row_stride);                                    \
@@ -32,7 +21,7 @@ typedef void formula_loop(tile out, const tile *in, extent size, lk_floats comin
         lk_real a = lk_load(first, i & x.column_mask, n);                                          \
         __attribute__((unused)) lk_real b = lk_load(second, i & y.column_mask, n);                 \
         __attribute__((unused)) lk_real c = lk_load(third, i & z.column_mask, n);                  \
-        lk_fetch_early(coming, (size_t)row *size.columns + TILE + i);                              \
+        lk_fetch_early(coming, (size_t)row *size.columns + LK_TILE + i);                           \
         lk_store(result, i, n, expression);                                                        \
       });                                                                                          \
     }                                                                                              \
@@ -67,7 +56,7 @@ static bool is_turned(lk_dtype dtype, const struct lk_walk_tensor *tensor) {
   return lk_is_float(dtype) && tensor->row_stride == 1 && tensor->column_stride > 1;
 }
 
-LK_INLINE void turn_square(lk_floats from, int64_t column_stride, extent size, float *to,
+LK_INLINE void turn_square(lk_floats from, int64_t column_stride, lk_extent size, float *to,
                            size_t pitch) {
   lk_real square[LK_LANES];
   LK_UNROLLED
@@ -82,14 +71,14 @@ LK_INLINE void turn_square(lk_floats from, int64_t column_stride, extent size, f
     if (y < size.rows) lk_store(lk_fp32(to), y * pitch, size.columns, square[y]);
 }
 
-static void load_turned(lk_floats from, int64_t column_stride, extent size, float *buffer) {
+static void load_turned(lk_floats from, int64_t column_stride, lk_extent size, float *buffer) {
   for (size_t column = 0; column < size.columns; column += LK_LANES) {
     for (size_t row = 0; row < size.rows; row += LK_LANES) {
       lk_floats corner = lk_skip(from, (int64_t)column * column_stride + (int64_t)row);
       float *to = buffer + row * size.columns + column;
-      extent rest = {LK_MIN(size.rows - row, LK_LANES), LK_MIN(size.columns - column, LK_LANES)};
+      lk_extent rest = {LK_MIN(size.rows - row, LK_LANES), LK_MIN(size.columns - column, LK_LANES)};
       if (rest.rows == LK_LANES && rest.columns == LK_LANES) {
-        turn_square(corner, column_stride, (extent){LK_LANES, LK_LANES}, to, size.columns);
+        turn_square(corner, column_stride, (lk_extent){LK_LANES, LK_LANES}, to, size.columns);
       } else {
         turn_square(corner, column_stride, rest, to, size.columns);
       }
@@ -97,13 +86,17 @@ static void load_turned(lk_floats from, int64_t column_stride, extent size, floa
   }
 }
 
-static tile load_tile(char *data, lk_dtype dtype, const struct lk_walk_tensor *tensor, extent size,
-                      float *buffer) {
+static lk_tile tile_in(const float *buffer, lk_extent size) {
+  return (lk_tile){lk_fp32(buffer), (int64_t)size.columns, SIZE_MAX};
+}
+
+static lk_tile load_tile(char *data, lk_dtype dtype, const struct lk_walk_tensor *tensor,
+                         lk_extent size, float *buffer) {
   lk_floats floats = {data, dtype == LK_BF16};
-  if (is_direct(dtype, tensor)) return (tile){floats, tensor->row_stride, SIZE_MAX};
+  if (is_direct(dtype, tensor)) return (lk_tile){floats, tensor->row_stride, SIZE_MAX};
   if (is_turned(dtype, tensor) && size.rows >= LK_LANES / 2) {
     load_turned(floats, tensor->column_stride, size, buffer);
-    return (tile){lk_fp32(buffer), (int64_t)size.columns, SIZE_MAX};
+    return tile_in(buffer, size);
   }
   size_t rows = tensor->row_stride ? size.rows : 1;
   size_t width = tensor->column_stride ? size.columns : LK_MIN(size.columns, LK_LANES);
@@ -119,70 +112,86 @@ static tile load_tile(char *data, lk_dtype dtype, const struct lk_walk_tensor *t
         to[i] = load_element(data, dtype, start + (int64_t)i * tensor->column_stride);
     }
   }
-  return (tile){lk_fp32(buffer), tensor->row_stride ? (int64_t)width : 0,
-                tensor->column_stride ? SIZE_MAX : 0};
+  return (lk_tile){lk_fp32(buffer), tensor->row_stride ? (int64_t)width : 0,
+                   tensor->column_stride ? SIZE_MAX : 0};
 }
 
-static void store_tile(char *data, lk_dtype dtype, const struct lk_walk_tensor *tensor, extent size,
-                       const float *buffer) {
+void lk_store_tile(const lk_tiling *tiling, const lk_tile_place *place, const float *buffer) {
+  const struct lk_walk_tensor *tensor = &tiling->walk.tensors[0];
+  const lk_dtype dtype = tiling->dtypes[0];
+  const lk_extent size = place->size;
+  char *data = place->corners[0];
   for (size_t row = 0; row < size.rows; row++) {
+    if (is_direct(dtype, tensor)) {
+      lk_floats to =
+          lk_skip((lk_floats){data, dtype == LK_BF16}, (int64_t)row * tensor->row_stride);
+      lk_floats from = lk_fp32(buffer + row * size.columns);
+      LK_EACH_VECTOR(size.columns, lk_store(to, i, n, lk_load(from, i, n)));
+      continue;
+    }
     if (dtype == LK_BOOL && tensor->column_stride == 1) {
       narrow_to_bools(data + (int64_t)row * tensor->row_stride, buffer + row * size.columns,
                       size.columns);
       continue;
     }
     for (size_t i = 0; i < size.columns; i++) {
-      int64_t place = (int64_t)row * tensor->row_stride + (int64_t)i * tensor->column_stride;
+      int64_t at = (int64_t)row * tensor->row_stride + (int64_t)i * tensor->column_stride;
       float value = buffer[row * size.columns + i];
       if (dtype == LK_BOOL) {
-        data[place] = (char)(value != 0);
+        data[at] = (char)(value != 0);
       } else {
-        lk_store(lk_skip((lk_floats){data, dtype == LK_BF16}, place), 0, 1, lk_splat(value));
+        lk_store(lk_skip((lk_floats){data, dtype == LK_BF16}, at), 0, 1, lk_splat(value));
       }
     }
   }
 }
 
 /* Rows that follow each other in all operands are one long row, which wastes no lanes. */
-static extent as_one_row(extent size, const tile *result, const tile *in) {
+static lk_extent as_one_row(lk_extent size, const lk_tile *result, const lk_tile *in) {
   bool is_dense = result->row_stride == (int64_t)size.columns;
   for (int k = 0; k < 3; k++)
     is_dense &= in[k].column_mask && in[k].row_stride == (int64_t)size.columns;
-  return is_dense ? (extent){1, size.rows * size.columns} : size;
+  return is_dense ? (lk_extent){1, size.rows * size.columns} : size;
 }
 
-static void run_tile(const lk_tiling *tiling, char *const *corners, extent size) {
-  alignas(LK_ALIGNMENT) float buffers[REGISTERS][TILE];
-  tile registers[REGISTERS];
+/* The last step writes to `out`. */
+static void run_steps(const lk_tiling *tiling, const lk_tile_place *place, lk_tile out) {
+  alignas(LK_ALIGNMENT) float buffers[REGISTERS][LK_TILE];
+  lk_tile registers[REGISTERS];
   const struct lk_walk_tensor *tensors = tiling->walk.tensors;
+  char *const *corners = place->corners;
+  const lk_extent size = place->size;
   for (int k = 1; k < tiling->tensor_count; k++)
     registers[k - 1] = load_tile(corners[k], tiling->dtypes[k], &tensors[k], size, buffers[k - 1]);
 
   int last = tiling->chain.step_count - 1;
-  bool direct = is_direct(tiling->dtypes[0], &tensors[0]);
   for (int s = 0; s <= last; s++) {
     const struct lk_chain_step *step = &tiling->chain.steps[s];
-    tile *result = &registers[LK_CHAIN_INPUTS + s];
-    *result = (tile){lk_fp32(buffers[LK_CHAIN_INPUTS + s]), (int64_t)size.columns, SIZE_MAX};
-    if (s == last && direct)
-      *result = (tile){{corners[0], tiling->dtypes[0] == LK_BF16}, tensors[0].row_stride};
-    tile in[] = {registers[step->operands[0]], registers[step->operands[1]],
-                 registers[step->operands[2]]};
+    lk_tile *result = &registers[LK_CHAIN_INPUTS + s];
+    *result = s == last ? out : tile_in(buffers[LK_CHAIN_INPUTS + s], size);
+    lk_tile in[] = {registers[step->operands[0]], registers[step->operands[1]],
+                    registers[step->operands[2]]};
     int stream = tiling->streams[s];
     lk_floats coming = {corners[stream], tiling->dtypes[stream] == LK_BF16};
     loops[step->formula](*result, in, as_one_row(size, result, in), coming);
   }
-  if (!direct)
-    store_tile(corners[0], tiling->dtypes[0], &tensors[0], size, buffers[LK_CHAIN_INPUTS + last]);
+}
+
+lk_tile lk_compute_tile(const lk_tiling *tiling, const lk_tile_place *place, float *buffer) {
+  lk_tile result = tile_in(buffer, place->size);
+  run_steps(tiling, place, result);
+  return result;
 }
 
 /* The first step waits for the inputs and the last for the output, and memory would be idle in
  * between. So the steps take turns to fetch the next tile of each tensor that is one run. */
-static void choose_streams(lk_tiling *tiling) {
+static void choose_streams(lk_tiling *tiling, bool reduces) {
   const lk_walk *walk = &tiling->walk;
   int runs[LK_WALK_TENSORS] = {0};
   int count = 0;
-  for (int k = 0; k < tiling->tensor_count; k++)
+  /* A reduction that keeps its columns goes down them first, and not to the next in memory. */
+  if (reduces && walk->tensors[0].column_stride && tiling->across > 1) return;
+  for (int k = reduces; k < tiling->tensor_count; k++)
     if (is_direct(tiling->dtypes[k], &walk->tensors[k]) &&
         (walk->rows == 1 || walk->tensors[k].row_stride == (int64_t)walk->columns))
       runs[count++] = k;
@@ -190,43 +199,90 @@ static void choose_streams(lk_tiling *tiling) {
     tiling->streams[s] = runs[(s + 1) % count];
 }
 
-lk_tiling lk_tiling_of(const lk_chain *chain, const lk_shape *shape, int count,
-                       const lk_dtype *dtypes, const lk_view *views) {
-  enum { UNBUFFERED_TILE = 8 * TILE, TURNED_WIDTH = 32 };
-  lk_tiling tiling = {
-      .chain = *chain, .walk = lk_walk_of(shape, count, views), .tensor_count = count};
-  bool needs_buffers = chain->step_count > 1;
+static bool repeats(const lk_shape *shape, const lk_view *view) {
+  for (int axis = 0; axis < shape->rank; axis++)
+    if (shape->dims[axis] > 1 && view->strides[axis] == 0) return true;
+  return false;
+}
+
+/* A reduction's output shows no order for the axes that it lacks, so a whole input gives it. */
+static lk_walk walk_for_reduction(const lk_shape *shape, int count, const lk_view *views) {
+  lk_view leader = lk_dense_view(shape, NULL);
+  for (int k = count - 1; k > 0; k--)
+    if (!repeats(shape, &views[k])) leader = views[k];
+  return lk_walk_like(shape, &leader, count, views);
+}
+
+static lk_tiling tiling_for(const lk_chain *chain, const lk_shape *shape, int count,
+                            const lk_dtype *dtypes, const lk_view *views, bool reduces) {
+  enum { UNBUFFERED_TILE = 8 * LK_TILE, TURNED_WIDTH = 32 };
+  lk_tiling tiling = {.chain = *chain, .tensor_count = count};
+  tiling.walk = reduces ? walk_for_reduction(shape, count, views) : lk_walk_of(shape, count, views);
+  bool needs_buffers = chain->step_count > 1 || reduces;
   bool turns = false;
   for (int k = 0; k < count; k++) {
     tiling.dtypes[k] = dtypes[k];
     needs_buffers |= !is_direct(dtypes[k], &tiling.walk.tensors[k]);
     turns |= is_turned(dtypes[k], &tiling.walk.tensors[k]);
   }
-  size_t room = needs_buffers ? TILE : UNBUFFERED_TILE;
+  size_t room = needs_buffers ? LK_TILE : UNBUFFERED_TILE;
   tiling.tile_columns = LK_MAX(LK_MIN(tiling.walk.columns, turns ? TURNED_WIDTH : room), 1);
   tiling.tile_rows = room / tiling.tile_columns;
-  choose_streams(&tiling);
+  tiling.across = lk_ceil_div(tiling.walk.columns, tiling.tile_columns);
+  tiling.down = lk_ceil_div(tiling.walk.rows, tiling.tile_rows);
+  choose_streams(&tiling, reduces);
   return tiling;
 }
 
-void lk_run_tiles(const lk_tiling *tiling, const lk_cpu_call *call, void *const *tensors) {
+lk_tiling lk_tiling_of(const lk_chain *chain, const lk_shape *shape, int count,
+                       const lk_dtype *dtypes, const lk_view *views) {
+  return tiling_for(chain, shape, count, dtypes, views, false);
+}
+
+lk_tiling lk_tiling_of_node(const lk_cpu_request *request, const lk_chain *chain,
+                            const lk_shape *shape) {
+  int inputs = request->node->input_count;
+  lk_dtype dtypes[LK_WALK_TENSORS];
+  lk_view views[LK_WALK_TENSORS];
+  for (int k = 0; k <= inputs; k++) {
+    const lk_value_info *info = lk_operand_info(request, k ? k - 1 : inputs);
+    dtypes[k] = info->type.dtype;
+    views[k] = lk_broadcast_view(&info->type.shape, &info->view, shape);
+    views[k].offset = 0; /* Launches get the address of element 0. */
+  }
+  bool reduces = !(request->node->op->traits & LK_POINTWISE);
+  return tiling_for(chain, shape, inputs + 1, dtypes, views, reduces);
+}
+
+lk_tile_place lk_locate_tile(const lk_tiling *tiling, void *const *tensors, size_t number) {
   const lk_walk *walk = &tiling->walk;
-  size_t across = lk_ceil_div(walk->columns, tiling->tile_columns);
-  size_t down = lk_ceil_div(walk->rows, tiling->tile_rows);
-  lk_range tiles = lk_part_of(call, lk_elements(&walk->outer) * down * across);
+  size_t column = number % tiling->across * tiling->tile_columns;
+  size_t row = number / tiling->across % tiling->down * tiling->tile_rows;
+  size_t block = number / tiling->across / tiling->down;
+  lk_tile_place place = {.size = {LK_MIN(tiling->tile_rows, walk->rows - row),
+                                  LK_MIN(tiling->tile_columns, walk->columns - column)}};
+  for (int k = 0; k < tiling->tensor_count; k++) {
+    const struct lk_walk_tensor *tensor = &walk->tensors[k];
+    int64_t first = lk_view_locate(&walk->outer, &tensor->outer, block) +
+                    (int64_t)row * tensor->row_stride + (int64_t)column * tensor->column_stride;
+    place.corners[k] = (char *)tensors[k] + first * (int64_t)lk_dtype_size(tiling->dtypes[k]);
+  }
+  return place;
+}
+
+void lk_run_tiles(const lk_tiling *tiling, const lk_cpu_call *call, void *const *tensors) {
+  alignas(LK_ALIGNMENT) float buffer[LK_TILE];
+  const struct lk_walk_tensor *out = &tiling->walk.tensors[0];
+  lk_range tiles =
+      lk_part_of(call, lk_elements(&tiling->walk.outer) * tiling->down * tiling->across);
   for (size_t number = tiles.begin; number < tiles.end; number++) {
-    size_t column = number % across * tiling->tile_columns;
-    size_t row = number / across % down * tiling->tile_rows;
-    size_t block = number / across / down;
-    char *corners[LK_WALK_TENSORS] = {tensors[0]};
-    for (int k = 0; k < tiling->tensor_count; k++) {
-      const struct lk_walk_tensor *tensor = &walk->tensors[k];
-      int64_t place = lk_view_locate(&walk->outer, &tensor->outer, block) +
-                      (int64_t)row * tensor->row_stride + (int64_t)column * tensor->column_stride;
-      corners[k] = (char *)tensors[k] + place * (int64_t)lk_dtype_size(tiling->dtypes[k]);
+    lk_tile_place place = lk_locate_tile(tiling, tensors, number);
+    if (is_direct(tiling->dtypes[0], out)) {
+      lk_floats floats = {place.corners[0], tiling->dtypes[0] == LK_BF16};
+      run_steps(tiling, &place, (lk_tile){floats, out->row_stride});
+    } else {
+      run_steps(tiling, &place, tile_in(buffer, place.size));
+      lk_store_tile(tiling, &place, buffer);
     }
-    extent size = {LK_MIN(tiling->tile_rows, walk->rows - row),
-                   LK_MIN(tiling->tile_columns, walk->columns - column)};
-    run_tile(tiling, corners, size);
   }
 }

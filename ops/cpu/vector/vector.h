@@ -219,6 +219,17 @@ LK_INLINE float lk_lane_sum(lk_real values) {
 #endif
 }
 
+LK_INLINE float lk_lane_product(lk_real values) {
+#ifdef __AVX512F__
+  return _mm512_reduce_mul_ps(values);
+#else
+  float product = 1;
+  for (int lane = 0; lane < LK_LANES; lane++)
+    product *= values[lane];
+  return product;
+#endif
+}
+
 LK_INLINE float lk_lane_max(lk_real values) {
 #ifdef __AVX512F__
   return _mm512_reduce_max_ps(values);
@@ -342,6 +353,7 @@ extern lk_cpu_entries LK_OF_BUILD(lk_attention_entries), LK_OF_BUILD(lk_batch_no
     LK_OF_BUILD(lk_softmax_entries), LK_OF_BUILD(lk_sum_entries), LK_OF_BUILD(lk_top_k_entries),
     LK_OF_BUILD(lk_update_entries), LK_OF_BUILD(lk_winograd_filter_entries),
     LK_OF_BUILD(lk_winograd_image_entries), LK_OF_BUILD(lk_pad_entries),
-    LK_OF_BUILD(lk_running_sum_entries), LK_OF_BUILD(lk_group_norm_entries);
+    LK_OF_BUILD(lk_running_sum_entries), LK_OF_BUILD(lk_group_norm_entries),
+    LK_OF_BUILD(lk_reduce_chain_entries);
 
 #endif
