@@ -29,6 +29,7 @@ lk_status lk_compile_by(lk_graph *step, lk_lowering *lower, const void *context,
     lk_graph *lowered = step;
     const lk_op_def *refused = NULL;
     LK_TRY(lower(&lowered, context));
+    LK_TRY(lk_fuse_moments(lowered, target));
     lk_status status = lk_plan_create(lowered, target, out, &refused);
     if (status == LK_OK) (*out)->expanded = expanded;
     if (status != LK_UNSUPPORTED || !refused || !refused->expand || !uses(step, refused))

@@ -119,8 +119,7 @@ static bool can_drop(const chooser *self, lk_value storage) {
     return false;
   for (int k = 0; k < node->input_count; k++)
     if (is_gradient_state(self, node->inputs[k]) ||
-        self->lives[storage_of(self, node->inputs[k])].bytes >
-            REDUCTION_FACTOR * self->lives[node->outputs[0]].bytes)
+        self->lives[storage_of(self, node->inputs[k])].bytes > REDUCTION_FACTOR * own->bytes)
       return false;
   return true;
 }

@@ -38,6 +38,11 @@ struct lk_target {
   void (*abandon)(lk_target *);
   /* Optional. Frees what the target holds, after its kernels. */
   void (*close)(lk_target *);
+  /* Optional. */
+  lk_panel_form (*panel_form)(lk_dtype precision);
+  /* A chunk of logits goes over the projection's weights and their gradient again, and needs this
+   * many rows to hide that: more, where products are faster for the same memory. */
+  int64_t chunk_rows;
   size_t workspace_limit; /* A plan that would take more recomputes values. 0 sets none. */
   size_t large_workspace; /* The same, but only for batch norm's outputs. */
 };
@@ -69,8 +74,6 @@ bool lk_cpu_has_kernel(const lk_op_def *op);
 bool lk_cpu_runs_bf16(void);
 bool lk_cpu_has_bf16(void);
 bool lk_cpu_has_amx(void);
-
-lk_panel_form lk_cpu_panel_form(lk_dtype precision);
 
 /* The instruction set that the CPU's kernels use. */
 const char *lk_cpu_instruction_set(void);

@@ -32,6 +32,8 @@
   /* batch_norm.c, layer_norm.c, group_norm.c */ \
   X(batch_norm) X(channel_moments) X(batch_statistics) X(normalize) X(normalize_sums) \
   X(normalize_grad) X(layer_norm) X(layer_norm_grad) X(group_norm) X(group_norm_grad) \
+  /* with_moments.c */ \
+  X(gemm_with_moments) X(conv_with_moments) \
   /* softmax.c, attention.c, dropout.c, losses.c */ \
   X(softmax) X(row_softmax) X(row_softmax_grad) X(attention) X(attention_grad) \
   X(general_attention) X(general_attention_grad) \

@@ -346,6 +346,8 @@ const op_case op_cases[] = {
     {&lk_op_batch_norm, "f32[9,19,17,18] f32[19] f32[19] f32[19] f32[19]~1:2", .attrs = {.epsilon = 0x1p-16}},
     {&lk_op_batch_norm, "f32[11,300] f32[300] f32[300] f32[300] f32[300]~1:2", .attrs = {.epsilon = 0x1p-16}},
     {&lk_op_batch_norm, "f32[5,24,21,20] f32[24] f32[24] f32[24] f32[24]~1:2", .attrs = {.epsilon = 0x1p-16}},
+    {&lk_op_gemm_with_moments, "f32[2,1]=1,2 f32[1,2]=3,4 f32[2]=0,1", "f32[2,2]=3,5,6,9 f64[5]=9,14,45,106,2", "f32[1,2,1] f32[1,1,2] ! must have rank 2"},
+    {&lk_op_conv_with_moments, "f32[1,2,1,2]=1,2,3,4 f32[2,1,1,1]=1,2", "f32[1,2,1,2]=1,2,6,8 f64[5]=3,14,5,100,2", "f32[2] f32[2] ! must have rank 4", {.groups = 2}},
     {&lk_op_channel_moments, GRID, "f64[7]=5,7,9,17,29,45,2", "f32[3] ! must have rank 2 to 5"},
     {&lk_op_batch_statistics, "f64[3]=12,56,4 f32[1]=1 f32[1]=2", "f32[3]=3,0.3333333,0.25 f32[1]=2 f32[1]=4.333333",
      "f64[4] f32[1] f32[1] ! the moments must be", {.epsilon = 4, .momentum = 0.5}},

@@ -1,6 +1,7 @@
 /* The passes change how a graph runs, and never what it computes. */
 #include "tests/support/formulas.h"
 
+#include <float.h>
 #include <math.h>
 
 /* Holds the fully optimized step, with its gradients, against the plain graph's reference kernels.
@@ -237,7 +238,7 @@ static lk_value long_recurrence(lk_graph *g, const lk_value *x) {
 static void a_recurrence_packs_its_weights_once(void **state) {
   const lk_dtype precisions[] = {LK_F32, LK_BF16};
   for (size_t i = 0; i < LK_COUNT(precisions); i++) {
-    if (tests_on_gpu() || lk_cpu_panel_form(precisions[i]).width == 0) continue;
+    if (tested_panel_form(precisions[i]).width == 0) continue;
     const char *ops =
         check_formula(long_recurrence, "f32[9,192] f32[192,192]~-0.06:0.06", precisions[i]);
     expect(strstr(ops, " pack_panels panel_gemm tanh panel_gemm "), "it ran:%s", ops);
@@ -262,6 +263,39 @@ static void a_reduction_takes_over_a_chain_that_it_alone_reads(void **state) {
   expect(strstr(ops, " reduce_chain ") == ops, "it ran:%s", ops);
   ops = check_formula(shares_of_rows, "f32[3,37]", LK_F32);
   expect(strstr(ops, " exp sum div ") == ops, "it ran:%s", ops);
+}
+
+/* The filter says how many groups there are. */
+static lk_value normed_conv(lk_graph *g, const lk_value *x) {
+  int pad = (int)lk_dim(g, x[1], 2) / 2;
+  lk_window window = {.pad_before = {pad, pad}, .pad_after = {pad, pad}};
+  lk_value y = lk_conv(g, x[0], x[1], x[2], window, (int)(lk_dim(g, x[0], 1) / lk_dim(g, x[1], 1)));
+  lk_value ones = lk_expand(g, lk_scalar(g, LK_F32, 1), LK_SHAPE(lk_dim(g, y, 1)));
+  return lk_batch_norm(g, y, ones, ones, ones, ones, 0.1, 1e-5);
+}
+
+/* Squares of values near 1000 would leave fp32 nothing of their variance. */
+static void a_convolution_takes_its_moments_despite_a_large_mean(void **state) {
+  static const struct {
+    const char *inputs, *op;
+  } rows[] = {
+      {"f32[2,16,15,13] f32[21,16,1,1] f32[21]~999:1001", "gemm_with_moments"},
+      {"f32[2,16,15,13] f32[16,16,3,3] f32[16]~999:1001", "conv_with_moments"},
+      {"f32[2,21,15,13] f32[21,1,5,5] f32[21]~999:1001", "conv_with_moments"},
+      {"f32[2,3,15,13] f32[16,3,5,5] f32[16]~999:1001", "channel_moments"},
+  };
+  const double rounding_at_1000 = 1000 * FLT_EPSILON;
+  for (size_t i = 0; i < LK_COUNT(rows); i++) {
+    value_list inputs = parse_tensors(rows[i].inputs, LK_F32);
+    value_list want = reference_of_formula(normed_conv, inputs);
+    lk_graph *step = step_of_formula(normed_conv, &inputs);
+    expect_ok(lk_raise(&step));
+    backend_choice choice = {LK_F32, 2, true};
+    value_list got = run_compiled(step, &inputs, &choice);
+    expect_same_tensor("y", &got.items[0].tensor, &want.items[0].tensor, 2 * rounding_at_1000);
+    bool has_own_products = tested_panel_form(LK_F32).width > 0;
+    if (has_own_products) expect_contains(choice.ops.text, rows[i].op);
+  }
 }
 
 /* The kernel first measures each group from its first element. */
@@ -303,6 +337,7 @@ int main(void) {
       TEST(patterns_fire_and_near_misses_do_not),
       TEST(a_recurrence_packs_its_weights_once),
       TEST(a_reduction_takes_over_a_chain_that_it_alone_reads),
+      TEST(a_convolution_takes_its_moments_despite_a_large_mean),
       TEST(group_norm_survives_a_far_first_element),
       TEST(lanes_wait_only_for_what_they_touch),
   };

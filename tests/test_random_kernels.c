@@ -125,7 +125,12 @@ static lk_value three_by_three(draft *self) {
   lk_attrs attrs = {.groups = one_in(self, 4) ? (int)between(self, 2, 3) : 1};
   int64_t inputs_per_group = 16 * size_up_to(self, 9 / attrs.groups);
   int64_t outputs = 16 * size_up_to(self, 160 / inputs_per_group / attrs.groups + 1) * attrs.groups;
-  int64_t pixels = 100000 / inputs_per_group / outputs;
+  if (one_in(self, 4)) { /* Narrow groups, which are merged. */
+    inputs_per_group = 4 * between(self, 1, 2);
+    outputs = 16 * between(self, 1, 5);
+    attrs.groups = (int)(outputs / inputs_per_group);
+  }
+  int64_t pixels = 100000 / LK_MAX(inputs_per_group, 16) / outputs;
   int stride = (int)between(self, 1, 2);
   lk_shape image = LK_SHAPE(size_up_to(self, 5), inputs_per_group * attrs.groups, 0, 0);
   pixels /= image.dims[0];
@@ -248,6 +253,20 @@ static lk_value batch_norm(draft *self) {
   return perhaps_with_addend(self, outputs[0]);
 }
 
+/* A layer that can take its output's moments, plus each channel's mean and mean square. */
+static lk_value moments(draft *self) {
+  lk_graph *g = self->g;
+  lk_value (*const layers[])(draft *) = {product, grouped_convolution, three_by_three};
+  lk_value y = layers[between(self, 0, 2)](self);
+  if (lk_rank_of(g, y) == 3) y = lk_flatten(g, y, 2);
+  int64_t channels = lk_dim(g, y, 1);
+  lk_value sums = lk_emit(g, &lk_op_channel_moments, NULL, LK_INPUTS(y));
+  lk_value means = lk_cast(g, lk_div(g, sums, lk_slice(g, sums, 0, -1, INT64_MAX, 1)), LK_F32);
+  lk_value both = lk_add(g, lk_slice(g, means, 0, 0, channels, 1),
+                         lk_sqrt(g, lk_slice(g, means, 0, channels, 2 * channels, 1)));
+  return lk_add(g, y, lk_per_channel(g, both, lk_rank_of(g, y)));
+}
+
 static lk_value lookup(draft *self) {
   lk_shape shape = any_shape(self);
   int axis = (int)between(self, 0, 2);
@@ -339,7 +358,7 @@ int main(void) {
                                      FAMILY(top_k),          FAMILY(recurrence)};
   /* On a GPU these are made of kernels that the others check. */
   const struct CMUnitTest on_cpu[] = {FAMILY(sum_of_chain), FAMILY(extreme_of_chain),
-                                      FAMILY(product_of_axes), FAMILY(pad)};
+                                      FAMILY(product_of_axes), FAMILY(pad), FAMILY(moments)};
   int failures = cmocka_run_group_tests(tests, NULL, NULL);
   return failures + (tests_on_gpu() ? 0 : cmocka_run_group_tests(on_cpu, NULL, NULL));
 }

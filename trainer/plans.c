@@ -6,6 +6,8 @@
 
 #include "runtime/random.h"
 
+enum { CHUNK_LOGITS = 1 << 23 };
+
 static lk_update_rule rule_of(const lk_settings *settings) {
   return (lk_update_rule){.weight_decay = settings->weight_decay,
                           .momentum = settings->momentum,
@@ -17,14 +19,6 @@ static lk_update_rule rule_of(const lk_settings *settings) {
                           .nesterov = settings->nesterov,
                           .decoupled_decay = settings->optimizer == LK_ADAMW,
                           .skips_overflow = settings->precision == LK_PRECISION_FP16};
-}
-
-/* Each chunk goes over the projection's weights and their gradient again, and needs enough rows to
- * hide that: more, where products are faster for the same memory. */
-static lk_chunking chunking_for(const lk_target *target) {
-  enum { VECTOR_ROWS = 512, AMX_ROWS = 2048, GPU_ROWS = 4096, LOGITS = 1 << 23 };
-  if (!target->device.is_host) return (lk_chunking){GPU_ROWS, LOGITS};
-  return (lk_chunking){lk_cpu_has_amx() ? AMX_ROWS : VECTOR_ROWS, LOGITS};
 }
 
 int lk_parts_of(const lk_task *task, lk_batch batch) {
@@ -46,9 +40,9 @@ lk_portion lk_portion_of(lk_engine *engine, int replica, const lk_task *task, lk
                        .accumulates = part > 0,
                        .updates = task->mode == LK_TRAINING && part == parts - 1,
                        .local_norms = engine->settings.no_sync_bn,
-                       .chunking = chunking_for(target),
+                       .chunking = {target->chunk_rows, CHUNK_LOGITS},
                        .fuses_reductions = target->device.is_host};
-  if (target->device.is_host) own.duty.panel_form = lk_cpu_panel_form(own.duty.layout->low);
+  if (target->panel_form) own.duty.panel_form = target->panel_form(own.duty.layout->low);
   return own;
 }
 

@@ -111,4 +111,8 @@ lk_status lk_fuse_reductions(lk_graph **graph);
 /* Gives every value its storage and strides, and adds a copy where a kernel needs other ones. */
 lk_status lk_lay_out(lk_graph **graph);
 
+/* Lets a product or convolution take batch norm's moments of its output, where `target` has a
+ * kernel for that. This pass changes the graph in place. */
+lk_status lk_fuse_moments(lk_graph *graph, lk_target *target);
+
 #endif

@@ -26,6 +26,12 @@ typedef struct lk_cpu_call {
   int part;
 } lk_cpu_call;
 
+/* Of a kernel that also takes its output's moments; see vector/tally.h. */
+typedef struct lk_cpu_tally {
+  size_t channels, pixels;  /* 0 in any other kernel. */
+  size_t start, part_bytes; /* In the workspace. */
+} lk_cpu_tally;
+
 /* A kernel runs `begin`, then `run` once per part and in parallel, then `run_next` likewise, then
  * `finish`. Any may be NULL. The part count depends on the shapes and the thread count alone, and
  * so do the results. */
@@ -38,6 +44,7 @@ struct lk_cpu_kernel {
   void (*release)(lk_cpu_kernel *); /* Frees what it holds; may find it half built. */
   int parts;
   size_t part_bytes;
+  lk_cpu_tally tally;
   lk_attrs attrs; /* Without its payload. */
   bool is_bf16[LK_MAX_OPERANDS];
 };
@@ -98,12 +105,15 @@ extern lk_cpu_entries lk_integer_entries;
 /* Runs the op's reference kernel, for any node that has one. */
 extern const lk_cpu_entry lk_fallback_entry;
 
-/* vector/ is compiled once per instruction set. Each build lists its files' entries, up to NULL. */
-typedef const lk_cpu_entry *const lk_vector_build[];
-extern lk_vector_build lk_vector_kernels_base, lk_vector_kernels_avx2, lk_vector_kernels_avx512,
-    lk_vector_kernels_avx512bf16;
+/* vector/ is compiled once per instruction set. */
+typedef struct lk_vector_build {
+  const lk_cpu_entry *const *files; /* Each one's entries, up to NULL. */
+  lk_panel_form (*panel_form)(lk_dtype precision);
+} lk_vector_build;
+extern const lk_vector_build lk_vector_kernels_base, lk_vector_kernels_avx2,
+    lk_vector_kernels_avx512, lk_vector_kernels_avx512bf16;
 
 /* The widest build that both the processor and ONEDNN_MAX_CPU_ISA allow. */
-const lk_cpu_entry *const *lk_best_vector_build(void);
+const lk_vector_build *lk_best_vector_build(void);
 
 #endif

@@ -11,6 +11,8 @@ enum { MIN_ELEMENTS_PER_PART = 1 << 14 };
 /* Repeating batch norms saves a ResNet a sixth of its activations, for under 1% of its step. */
 enum { LARGE_WORKSPACE = 256 << 20 };
 
+enum { CHUNK_ROWS = 512, CHUNK_ROWS_WITH_AMX = 2048 };
+
 const lk_value_info *lk_operand_info(const lk_cpu_request *request, int operand) {
   return lk_operand_of(request->graph, request->node, operand);
 }
@@ -79,7 +81,7 @@ static const lk_cpu_entry *const portable[] = {lk_gemm_entries, lk_conv_entries,
                                                NULL};
 
 bool lk_cpu_has_kernel(const lk_op_def *op) {
-  return any_has(lk_best_vector_build(), op) || any_has(portable, op);
+  return any_has(lk_best_vector_build()->files, op) || any_has(portable, op);
 }
 
 static bool operands_suit(const lk_cpu_request *request, const lk_cpu_entry *entry) {
@@ -129,7 +131,7 @@ static lk_status prepare(lk_target *target, const lk_graph *graph, const lk_node
   *out = NULL;
   if (node->op->traits & LK_COLLECTIVE) return lk_prepare_exchange(target->comm, graph, node, out);
   lk_cpu_request request = {target, graph, node};
-  lk_status status = prepare_first(&request, lk_best_vector_build(), out);
+  lk_status status = prepare_first(&request, lk_best_vector_build()->files, out);
   if (status == LK_UNSUPPORTED) status = prepare_first(&request, portable, out);
   const lk_cpu_entry *entry = entry_for(lk_integer_entries, node->op);
   if (status == LK_UNSUPPORTED && entry) status = prepare_entry(&request, entry, out);
@@ -146,5 +148,7 @@ lk_target lk_cpu_target(int threads, lk_comm *comm) {
                      .comm = comm,
                      .prepare = prepare,
                      .finish = already_finished,
+                     .panel_form = lk_best_vector_build()->panel_form,
+                     .chunk_rows = lk_cpu_has_amx() ? CHUNK_ROWS_WITH_AMX : CHUNK_ROWS,
                      .large_workspace = LARGE_WORKSPACE};
 }

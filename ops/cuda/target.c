@@ -9,6 +9,7 @@
 _Static_assert(sizeof(lk_cuda_ticket) == LK_NCCL_ID_BYTES, "a ticket is NCCL's id");
 
 enum { OLDEST_MAJOR = 8 }; /* The first with bf16. */
+enum { CHUNK_ROWS = 4096 };
 
 typedef struct entry {
   const lk_op_def *op;
@@ -112,7 +113,8 @@ lk_status lk_cuda_open(lk_target *target, lk_cuda_seat seat, const lk_cuda_optio
                         prepare,
                         finish,
                         abandon,
-                        close_backend};
+                        close_backend,
+                        .chunk_rows = CHUNK_ROWS};
   /* The remainder serves a scheduler that shows each process only its own GPUs. */
   LK_TRY(lk_gpu_open(&backend->gpu, (seat.host_rank * seat.replicas + seat.replica) % count));
   /* Threads that each record and replay collectives can block one another inside the driver. */

@@ -113,13 +113,16 @@ static void store_inputs_low(lk_graph *g, lk_dtype low) {
     lk_graph_add_result(g, (lk_result){.value = g->results[i].value, .role = LK_KEPT});
 }
 
+lk_panel_form tested_panel_form(lk_dtype precision) {
+  return tests_on_gpu() ? (lk_panel_form){0} : lk_cpu_target(1, NULL).panel_form(precision);
+}
+
 static lk_status lower(lk_graph **g, const void *context) {
   const backend_choice *choice = context;
   LK_TRY(lk_expand_op(g, &lk_op_replica_reduce)); /* Also a copy, for what follows to change. */
   if (choice->fuses) LK_TRY(lk_fuse_epilogues(g));
   if (choice->fuses) LK_TRY(lk_join_long_sums(g));
-  if (choice->fuses && !tests_on_gpu())
-    LK_TRY(lk_pack_shared_factors(g, lk_cpu_panel_form(choice->precision)));
+  if (choice->fuses) LK_TRY(lk_pack_shared_factors(g, tested_panel_form(choice->precision)));
   if (choice->precision != LK_F32) store_inputs_low(*g, choice->precision);
   LK_TRY(lk_set_precision(g, &(lk_state_layout){.low = choice->precision}));
   if (choice->fuses) LK_TRY(lk_fuse_chains(g));

@@ -58,6 +58,7 @@ typedef struct backend_choice {
 /* LOCKSTEP_TEST_DEVICE=cuda runs the tests on a GPU. */
 bool tests_on_gpu(void);
 bool runs_in(lk_dtype precision);
+lk_panel_form tested_panel_form(lk_dtype precision);
 
 /* In a low precision, float inputs are stored as such. The workspace starts full of NaN, and
  * LK_WEIGHTS holds the floats 0, 1, 2 and so on. */

@@ -29,24 +29,13 @@ const char *lk_cpu_instruction_set(void) {
   return has(dnnl_cpu_isa_avx2) ? "AVX2" : "SSE";
 }
 
-const lk_cpu_entry *const *lk_best_vector_build(void) {
-  if (lk_cpu_has_bf16()) return lk_vector_kernels_avx512bf16;
-  if (lk_cpu_runs_bf16()) return lk_vector_kernels_avx512;
-  return has(dnnl_cpu_isa_avx2) ? lk_vector_kernels_avx2 : lk_vector_kernels_base;
-}
-
-lk_panel_form lk_cpu_panel_form(lk_dtype precision) {
-  if (precision == LK_BF16 && lk_cpu_has_bf16() && !lk_cpu_has_amx())
-    return (lk_panel_form){64, 2, 32};
-  if (precision != LK_F32 || !has(dnnl_cpu_isa_avx2)) return (lk_panel_form){0};
-  return lk_cpu_runs_bf16() ? (lk_panel_form){64, 1, 16} : (lk_panel_form){16, 1, 8};
+const lk_vector_build *lk_best_vector_build(void) {
+  if (lk_cpu_has_bf16()) return &lk_vector_kernels_avx512bf16;
+  if (lk_cpu_runs_bf16()) return &lk_vector_kernels_avx512;
+  return has(dnnl_cpu_isa_avx2) ? &lk_vector_kernels_avx2 : &lk_vector_kernels_base;
 }
 
 #else
-
-lk_panel_form lk_cpu_panel_form(lk_dtype precision) {
-  return (lk_panel_form){0};
-}
 
 bool lk_cpu_runs_bf16(void) {
   return false;
@@ -56,12 +45,16 @@ bool lk_cpu_has_bf16(void) {
   return false;
 }
 
+bool lk_cpu_has_amx(void) {
+  return false;
+}
+
 const char *lk_cpu_instruction_set(void) {
   return "128-bit vectors";
 }
 
-const lk_cpu_entry *const *lk_best_vector_build(void) {
-  return lk_vector_kernels_base;
+const lk_vector_build *lk_best_vector_build(void) {
+  return &lk_vector_kernels_base;
 }
 
 #endif

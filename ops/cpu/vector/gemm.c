@@ -1,5 +1,6 @@
 /* Threads share out a batch of products, or the pieces of a grid over each result. */
 #include "ops/cpu/vector/multiply.h"
+#include "ops/cpu/vector/tally.h"
 
 enum { A, B, BIAS, ADDEND, OUT };
 
@@ -20,6 +21,7 @@ static lk_status run(const lk_cpu_call *call) {
   const lk_matrices *a = &kernel->a;
   const lk_matrices *b = &kernel->b;
   const float *bias = call->operands[BIAS];
+  double *totals = lk_start_tally(call);
   lk_range pieces = lk_part_of(call, piece_count(kernel));
   for (size_t piece = pieces.begin; piece < pieces.end; piece++) {
     size_t matrix = piece / kernel->across / kernel->down;
@@ -35,7 +37,8 @@ static lk_status run(const lk_cpu_call *call) {
         .bias = bias ? bias + column : NULL,
         .addend = call->operands[ADDEND] ? lk_skip(lk_operand(call, ADDEND), out).data : NULL,
         .rows = (size_t)LK_MIN(a->rows - row, kernel->plan.c.rows),
-        .columns = (size_t)LK_MIN(b->columns - column, kernel->plan.c.columns)};
+        .columns = (size_t)LK_MIN(b->columns - column, kernel->plan.c.columns),
+        .totals = totals ? totals + column : NULL};
     if (kernel->panel_pitch) {
       factors.panels =
           (const lk_real *)call->operands[B] + (size_t)column / LK_PANEL * kernel->panel_pitch;
@@ -67,8 +70,9 @@ static lk_matrix best_piece(lk_matrix whole, size_t threads, size_t column_multi
 /* In vectors; 0 for a value that is not in this build's form. */
 static size_t pitch_of_panels(const lk_type *panels) {
   const int64_t *dims = panels->shape.dims;
-  bool suits = dims[1] % LK_LANES == 0 && dims[2] == LK_PANEL &&
-               dims[3] == (panels->dtype == LK_BF16 ? 2 : 1);
+  lk_panel_form form = lk_panel_form_of(panels->dtype);
+  bool suits =
+      dims[2] == form.width && dims[3] == form.word && dims[1] * dims[3] % form.depth_multiple == 0;
   return suits ? (size_t)dims[1] * LK_PANEL_VECTORS : 0;
 }
 
@@ -91,7 +95,9 @@ static lk_status prepare(const lk_cpu_request *request, lk_cpu_kernel *cpu) {
     kernel->b = lk_matrices_of(&b->type.shape, &b->view, cpu->attrs.transpose_b, &out->shape);
   }
   /* With AMX, oneDNN is slow only where a is transposed, as for a weight's gradient. */
-  if (lk_multiplies_with_amx(a->type.dtype) && kernel->a.column_stride == 1) return lk_no_kernel();
+  bool has_moments = request->node->op == &lk_op_gemm_with_moments;
+  if (lk_multiplies_with_amx(a->type.dtype) && (kernel->a.column_stride == 1 || has_moments))
+    return lk_no_kernel();
   size_t work = lk_elements(&out->shape) * (size_t)kernel->a.columns / LK_LANES;
   lk_cpu_split(request, cpu, work, 0);
   size_t matrices = lk_elements(&kernel->a.batch);
@@ -104,6 +110,7 @@ static lk_status prepare(const lk_cpu_request *request, lk_cpu_kernel *cpu) {
                                    lk_one_matrix(&kernel->b, b->type.dtype), piece);
   lk_cpu_split(request, cpu, work, kernel->plan.scratch_bytes);
   cpu->run = run;
+  lk_prepare_tally(request, cpu);
   return LK_OK;
 }
 
@@ -145,6 +152,7 @@ static lk_status prepare_packer(const lk_cpu_request *request, lk_cpu_kernel *cp
 
 lk_cpu_entries LK_OF_BUILD(lk_gemm_entries) = {
     {&lk_op_gemm, prepare, sizeof(gemm), 0},
+    {&lk_op_gemm_with_moments, prepare, sizeof(gemm), LK_BIT(LK_MOMENTS_OPERAND)},
     {&lk_op_panel_gemm, prepare, sizeof(gemm), 0},
     {&lk_op_pack_panels, prepare_packer, sizeof(packer), 0},
     {0},

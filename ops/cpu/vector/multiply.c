@@ -2,6 +2,7 @@
  * its panels. Meanwhile the next block's operands are prefetched, a line at a time, so that packing
  * them does not wait for memory. */
 #include "ops/cpu/vector/multiply_block.h"
+#include "ops/cpu/vector/tally.h"
 
 enum { MOST_CACHED_ROWS = 256 };
 enum { PANEL_BLOCK_WORDS = 1 << 16, ROW_BLOCK_WORDS = 1 << 18 };
@@ -19,24 +20,23 @@ bool lk_can_multiply(lk_dtype dtype) {
 #endif
 }
 
+lk_panel_form lk_panel_form_of(lk_dtype dtype) {
+  if (dtype == LK_F16 || !lk_can_multiply(dtype) || lk_multiplies_with_amx(dtype))
+    return (lk_panel_form){0};
+  int word = dtype == LK_BF16 ? 2 : 1;
+  return (lk_panel_form){LK_PANEL, word, word * LK_LANES};
+}
+
 /* ---- One strip by one panel ---- */
 
 typedef lk_real tile_sums[LK_STRIP_ROWS][LK_PANEL_VECTORS];
 
-/* For each row y of `height`, and each vector x of `width`. */
-#define EACH_SUM(...)                                                                              \
-  LK_UNROLLED                                                                                      \
-  for (size_t y = 0; y < height; y++) {                                                            \
-    LK_UNROLLED                                                                                    \
-    for (size_t x = 0; x < width; x++) {                                                           \
-      __VA_ARGS__;                                                                                 \
-    }                                                                                              \
-  }
-
 LK_INLINE void add_word(tile_sums sums, const char *const *rows, size_t word, const lk_real *panel,
-                        size_t height, size_t width, bool is_bf16){
-    EACH_SUM(sums[y][x] = lk_add_product(sums[y][x], rows[y] + 4 * word,
-                                         panel[word * LK_PANEL_VECTORS + x], is_bf16))}
+                        size_t height, size_t width, bool is_bf16) {
+  LK_EACH_CELL(height, width,
+               sums[y][x] = lk_add_product(sums[y][x], rows[y] + 4 * word,
+                                           panel[word * LK_PANEL_VECTORS + x], is_bf16));
+}
 
 /* Spare rows repeat the tile's last, so they store what it does. */
 LK_INLINE lk_floats row_in(const lk_block *job, lk_grid own, size_t y, bool is_bf16) {
@@ -49,18 +49,23 @@ LK_INLINE size_t lanes_in(const lk_block *job, size_t x, size_t width) {
 }
 
 LK_INLINE void add_addend(const lk_block *job, tile_sums sums, size_t height, size_t width,
-                          bool is_bf16){
-    EACH_SUM(sums[y][x] +=
-             lk_load(row_in(job, job -> addend, y, is_bf16), x *LK_LANES, lanes_in(job, x, width)))}
+                          bool is_bf16) {
+  LK_EACH_CELL(height, width,
+               sums[y][x] += lk_load(row_in(job, job->addend, y, is_bf16), x * LK_LANES,
+                                     lanes_in(job, x, width)));
+}
 
 LK_INLINE void store_sums(const lk_block *job, tile_sums sums, size_t height, size_t width,
-                          bool is_bf16){
-    EACH_SUM(lk_store(row_in(job, job->out, y, is_bf16), x *LK_LANES, lanes_in(job, x, width),
-                      sums[y][x]))}
+                          bool is_bf16) {
+  LK_EACH_CELL(height, width,
+               lk_store(row_in(job, job->out, y, is_bf16), x * LK_LANES, lanes_in(job, x, width),
+                        sums[y][x]));
+}
 
 LK_INLINE void prefetch_tile(const lk_block *job, lk_grid own, size_t height, size_t width) {
   size_t step = own.start.is_bf16 ? 2 * LK_LANES : 4 * LK_LANES;
-  EACH_SUM(__builtin_prefetch(row_in(job, own, y, own.start.is_bf16).data + x * step))
+  LK_EACH_CELL(height, width,
+               __builtin_prefetch(row_in(job, own, y, own.start.is_bf16).data + x * step))
 }
 
 /* `height` rows by `width` vectors cover the tile. */
@@ -70,10 +75,13 @@ LK_INLINE void multiply_tile(const lk_block *job, size_t height, size_t width, b
     prefetch_tile(job, job->addend, height, width);
   const char *rows[LK_STRIP_ROWS];
   tile_sums sums;
-  EACH_SUM(rows[y] = job->a + LK_MIN(y, job->rows - 1) * job->a_pitch, sums[y][x] = lk_splat(0))
+  LK_EACH_CELL(height, width, rows[y] = job->a + LK_MIN(y, job->rows - 1) * job->a_pitch,
+               sums[y][x] = lk_splat(0))
   if (job->bias)
-    EACH_SUM(sums[y][x] = y ? sums[0][x]
-                            : lk_load(lk_fp32(job->bias), x * LK_LANES, lanes_in(job, x, width)))
+    LK_EACH_CELL(height, width,
+                 sums[y][x] =
+                     y ? sums[0][x]
+                       : lk_load(lk_fp32(job->bias), x * LK_LANES, lanes_in(job, x, width)))
   lk_lookahead ahead = *job->ahead;
   size_t word = 0;
   for (; ahead.runs && word + 2 <= job->words; word += 2) {
@@ -188,7 +196,10 @@ static lk_block corner_of(const lk_multiplier *plan, const lk_factors *all, posi
     corner.panel = all->panels + own.column / LK_PANEL * all->panel_pitch +
                    lk_words_in(own.depth, plan->a.dtype == LK_BF16) * LK_PANEL_VECTORS;
   }
-  if (own.depth + plan->block_depth >= (size_t)plan->a.columns) corner.out = c;
+  if (own.depth + plan->block_depth >= (size_t)plan->a.columns) {
+    corner.out = c;
+    corner.totals = all->totals ? all->totals + own.column : NULL;
+  }
   if (own.depth > 0) return corner;
   corner.addend = lk_moved((lk_grid){{(char *)all->addend, is_low}, c.pitch}, own.row, own.column);
   corner.bias = all->bias ? all->bias + own.column : NULL;
@@ -202,6 +213,7 @@ static void multiply_block(const lk_multiplier *plan, const lk_block *corner, lk
     return;
   }
 #endif
+  size_t tallied = 0;
   for (size_t row = 0; row < corner->rows; row += LK_STRIP_ROWS) {
     size_t next = row + LK_STRIP_ROWS;
     lk_lookahead strip = {0};
@@ -213,6 +225,11 @@ static void multiply_block(const lk_multiplier *plan, const lk_block *corner, lk
       job.ahead = ahead[0].runs ? &ahead[0] : &ahead[1];
       if (strip.runs) job.ahead = &strip;
       run_tile(&job, plan->a.dtype == LK_BF16);
+    }
+    if (corner->totals && (next >= corner->rows || next - tallied >= LK_TALLY_PIXELS)) {
+      lk_tally(corner->totals, lk_moved(corner->out, tallied, 0).start, (size_t)corner->out.pitch,
+               LK_MIN(next, corner->rows) - tallied, corner->columns);
+      tallied = next;
     }
   }
 }

@@ -11,6 +11,16 @@
 enum { LK_STRIP_ROWS = 6, LK_PANEL_VECTORS = LK_LANES == 16 ? 4 : 2 };
 enum { LK_PANEL = LK_PANEL_VECTORS * LK_LANES };
 
+/* For each y of `height`, and each x of `width`, which must be constants. */
+#define LK_EACH_CELL(height, width, ...)                                                           \
+  LK_UNROLLED                                                                                      \
+  for (size_t y = 0; y < (height); y++) {                                                          \
+    LK_UNROLLED                                                                                    \
+    for (size_t x = 0; x < (width); x++) {                                                         \
+      __VA_ARGS__;                                                                                 \
+    }                                                                                              \
+  }
+
 /* A part of an operand. Its lines are the rows of a, or the columns of b. One stride is 1. */
 typedef struct lk_lines {
   lk_floats start;
@@ -44,6 +54,7 @@ static inline size_t lk_even_block(size_t count, size_t most, size_t multiple) {
 #define lk_pack_panels LK_OF_BUILD(lk_pack_panels)
 #define lk_can_multiply LK_OF_BUILD(lk_can_multiply)
 #define lk_multiplies_with_amx LK_OF_BUILD(lk_multiplies_with_amx)
+#define lk_panel_form_of LK_OF_BUILD(lk_panel_form_of)
 #define lk_multiplier_for LK_OF_BUILD(lk_multiplier_for)
 #define lk_multiply LK_OF_BUILD(lk_multiply)
 
@@ -65,6 +76,7 @@ static inline size_t lk_panel_pitch(size_t words) {
 
 bool lk_can_multiply(lk_dtype dtype);
 bool lk_multiplies_with_amx(lk_dtype dtype);
+lk_panel_form lk_panel_form_of(lk_dtype dtype);
 
 /* How a product is cut into blocks that stay in cache. c is row-major. */
 typedef struct lk_multiplier {
@@ -85,6 +97,7 @@ typedef struct lk_factors {
   size_t rows, columns;  /* Of c, and no more than planned for. */
   const lk_real *panels; /* If set, all of b as lk_pack_panels() left it. */
   size_t panel_pitch;
+  double *totals; /* If set, c is tallied there. Not with AMX. */
 } lk_factors;
 
 void lk_multiply(const lk_multiplier *plan, const lk_factors *factors, char *scratch);

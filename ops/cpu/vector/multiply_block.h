@@ -41,6 +41,7 @@ typedef struct lk_block {
   const float *bias;
   lk_grid addend, out;
   lk_lookahead *ahead;
+  double *totals; /* If set, `out` is tallied there. */
 } lk_block;
 
 /* Up to `rows` by `columns` of it, within one panel. */

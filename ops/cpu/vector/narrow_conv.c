@@ -5,7 +5,7 @@
  * In a group of several channels, lane c needs the others too. So the plane holds each pixel once
  * per channel of a group, with lane c ^ turn in place of lane c, and each turn is a tap of its own.
  */
-#include "ops/cpu/vector/vector.h"
+#include "ops/cpu/vector/tally.h"
 
 #include <stdlib.h>
 
@@ -66,6 +66,14 @@ static piece piece_at(const narrow_conv *kernel, size_t number) {
                  channel,
                  LK_MIN(kernel->channels - channel, LK_LANES),
                  {first, LK_MIN(first + kernel->band, (size_t)kernel->rows.cells)}};
+}
+
+/* Where a piece starts in an operand that is shaped like the convolution's output. */
+static lk_floats first_cell(const lk_cpu_call *call, int operand, const piece *own) {
+  const narrow_conv *kernel = conv_of(call);
+  size_t row = own->sample * (size_t)kernel->rows.cells + own->cells.begin;
+  size_t pixel = row * (size_t)kernel->columns.cells;
+  return lk_skip(lk_operand(call, operand), (int64_t)(pixel * kernel->channels + own->channel));
 }
 
 /* A part's room has a vector per block and tap, and then the plane. */
@@ -221,14 +229,23 @@ static void sum_phase(const lk_cpu_call *call, const piece *own, int64_t phase) 
     sum_cells(&job, cells + done, LK_MIN(count - done, CELLS_AT_ONCE), own->lanes);
 }
 
+static void tally_piece(const lk_cpu_call *call, const piece *own, double *totals) {
+  const narrow_conv *kernel = conv_of(call);
+  size_t width = (size_t)kernel->columns.cells;
+  lk_tally(totals + own->channel, first_cell(call, kernel->out, own), kernel->channels,
+           lk_range_size(own->cells) * width, own->lanes);
+}
+
 static lk_status run_image_op(const lk_cpu_call *call) {
   const narrow_conv *kernel = conv_of(call);
+  double *totals = lk_start_tally(call);
   lk_range pieces = own_pieces(call);
   for (size_t number = pieces.begin; number < pieces.end; number++) {
     piece own = piece_at(kernel, number);
     fill_plane(call, &own);
     for (int64_t phase = 0; phase < kernel->rows.phases * kernel->columns.phases; phase++)
       sum_phase(call, &own, phase);
+    if (totals) tally_piece(call, &own, totals);
   }
   return LK_OK;
 }
@@ -266,11 +283,8 @@ static lk_status run_filter_grad(const lk_cpu_call *call) {
   lk_range pieces = own_pieces(call);
   for (size_t number = pieces.begin; number < pieces.end; number++) {
     piece own = piece_at(kernel, number);
-    size_t pixel = (own.sample * (size_t)kernel->rows.cells + own.cells.begin) * width;
-    lk_floats from =
-        lk_skip(lk_operand(call, 0), (int64_t)(pixel * kernel->channels + own.channel));
-    copy_pixels(dy, from, lk_range_size(own.cells) * width, kernel->channels, own.lanes, 1,
-                kernel->band * width * kernel->channels);
+    copy_pixels(dy, first_cell(call, 0, &own), lk_range_size(own.cells) * width, kernel->channels,
+                own.lanes, 1, kernel->band * width * kernel->channels);
     fill_plane(call, &own);
     for (size_t first = 0; first < kernel->tap_count; first += TAPS_AT_ONCE)
       sum_taps(call, &own, first, dy);
@@ -405,11 +419,13 @@ static lk_status prepare(const lk_cpu_request *request, lk_cpu_kernel *cpu) {
   size_t vectors = kernel->blocks * kernel->tap_count + kernel->plane_vectors +
                    (of_filter ? kernel->band * (size_t)kernel->columns.cells : 0);
   lk_cpu_split(request, cpu, lk_elements(target) * kernel->area, vectors * sizeof(lk_real));
+  lk_prepare_tally(request, cpu);
   return LK_OK;
 }
 
 lk_cpu_entries LK_OF_BUILD(lk_narrow_conv_entries) = {
     {&lk_op_conv, prepare, sizeof(narrow_conv), 0},
+    {&lk_op_conv_with_moments, prepare, sizeof(narrow_conv), LK_BIT(LK_MOMENTS_OPERAND)},
     {&lk_op_conv_input_grad, prepare, sizeof(narrow_conv), 0},
     {&lk_op_conv_filter_grad, prepare, sizeof(narrow_conv), 0},
     {0},

@@ -1,6 +1,6 @@
-#include "ops/cpu/vector/vector.h"
+#include "ops/cpu/vector/multiply.h"
 
-lk_vector_build LK_OF_BUILD(lk_vector_kernels) = {
+static const lk_cpu_entry *const files[] = {
     LK_OF_BUILD(lk_attention_entries),
     LK_OF_BUILD(lk_batch_norm_entries),
     LK_OF_BUILD(lk_dropout_entries),
@@ -24,3 +24,5 @@ lk_vector_build LK_OF_BUILD(lk_vector_kernels) = {
     LK_OF_BUILD(lk_winograd_image_entries),
     NULL,
 };
+
+const lk_vector_build LK_OF_BUILD(lk_vector_kernels) = {files, lk_panel_form_of};

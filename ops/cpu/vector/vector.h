@@ -68,10 +68,14 @@ LK_INLINE lk_bits lk_lane_numbers(void) {
   return lanes;
 }
 
+LK_INLINE lk_mask lk_lanes_before(size_t count) {
+  return (lk_mask)lk_lane_numbers() < (int32_t)count;
+}
+
 /* Keeps the first `count` lanes, and sets the rest to `filler`. */
 LK_INLINE lk_real lk_first_lanes(lk_real values, size_t count, float filler) {
   if (count == LK_LANES) return values;
-  return lk_pick((lk_mask)lk_lane_numbers() < (int32_t)count, values, lk_splat(filler));
+  return lk_pick(lk_lanes_before(count), values, lk_splat(filler));
 }
 
 /* ---- Memory. `count` lanes are touched; the others load as 0. ---- */
@@ -112,6 +116,9 @@ LK_INLINE lk_real lk_load(lk_floats from, size_t index, size_t count) {
 #ifdef __AVX512F__
   if (count != LK_LANES)
     return _mm512_maskz_loadu_ps((__mmask16)(LK_BIT(count) - 1), from.data + 4 * index);
+#elif defined(__AVX2__)
+  if (count != LK_LANES)
+    return _mm256_maskload_ps((const float *)from.data + index, (__m256i)lk_lanes_before(count));
 #endif
   lk_real values = {0};
   memcpy(&values, from.data + 4 * index, 4 * count);
@@ -142,6 +149,11 @@ LK_INLINE void lk_store(lk_floats to, size_t index, size_t count, lk_real values
     if (to.is_bf16)
       _mm256_mask_storeu_epi16(to.data + 2 * index, lanes, (__m256i)lk_round_to_bf16(values));
     if (!to.is_bf16) _mm512_mask_storeu_ps(to.data + 4 * index, lanes, values);
+    return;
+  }
+#elif defined(__AVX2__)
+  if (count != LK_LANES && !to.is_bf16) {
+    _mm256_maskstore_ps((float *)to.data + index, (__m256i)lk_lanes_before(count), values);
     return;
   }
 #endif
@@ -193,6 +205,8 @@ LK_INLINE float lk_load_one(lk_floats from, int64_t index) {
 LK_INLINE lk_real lk_larger(lk_real a, lk_real b) {
 #ifdef __AVX512F__
   return _mm512_max_ps(a, b);
+#elif defined(__AVX2__)
+  return _mm256_max_ps(a, b);
 #else
   return lk_pick(a > b, a, b);
 #endif
@@ -211,6 +225,9 @@ LK_INLINE bool lk_any_lane(lk_mask test) {
 LK_INLINE float lk_lane_sum(lk_real values) {
 #ifdef __AVX512F__
   return _mm512_reduce_add_ps(values);
+#elif defined(__AVX2__)
+  __m128 four = _mm256_castps256_ps128(values) + _mm256_extractf128_ps(values, 1);
+  return (four[0] + four[2]) + (four[1] + four[3]);
 #else
   float sum = 0;
   for (int lane = 0; lane < LK_LANES; lane++)

@@ -43,16 +43,6 @@ static const lk_scheme lk_schemes[] = {
                       {4, {{0, 1, 0, 0}, {0, 1, 0, 1}, {0, 0, 0, 1}, {1, 0, 0, 0}, {0, 0, 1, 0}}}},
 };
 
-/* For each y of `height`, and each x of `width`, which must be constants. */
-#define LK_EACH_CELL(height, width, ...)                                                           \
-  LK_UNROLLED                                                                                      \
-  for (size_t y = 0; y < (height); y++) {                                                          \
-    LK_UNROLLED                                                                                    \
-    for (size_t x = 0; x < (width); x++) {                                                         \
-      __VA_ARGS__;                                                                                 \
-    }                                                                                              \
-  }
-
 /* ---- Tiles ---- */
 
 typedef struct lk_tiled_image {

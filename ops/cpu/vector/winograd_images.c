@@ -1,5 +1,6 @@
 /* Convolution and its input gradient by minimal filtering. The threads first transform the filter
  * together. Each then takes its tiles in chunks whose points stay in the second-level cache. */
+#include "ops/cpu/vector/tally.h"
 #include "ops/cpu/vector/transpose.h"
 #include "ops/cpu/vector/winograd_points.h"
 
@@ -168,11 +169,29 @@ static __attribute__((noinline)) void multiply_strip(const lk_cpu_call *call, si
                   out);
 }
 
+/* How many of a convolution's output pixels the whole rows of tiles before `tile` have. */
+static size_t pixels_before(const lk_conv_tiling *tiling, size_t tile) {
+  size_t row = tile / tiling->across;
+  size_t line = row / tiling->down * (size_t)tiling->target.sizes[0] +
+                row % tiling->down * lk_schemes[tiling->scheme].target.size;
+  return line * (size_t)tiling->target.sizes[1];
+}
+
+static void tally_group(const lk_cpu_call *call, lk_group group, lk_range pixels, double *totals) {
+  const image_conv *kernel = conv_of(call);
+  size_t channels = kernel->tiling.target.channels;
+  size_t first = group.vectors.begin * LK_LANES;
+  lk_tally(totals + first,
+           lk_skip(lk_operand(call, kernel->out), (int64_t)(pixels.begin * channels + first)),
+           channels, lk_range_size(pixels), lk_range_size(group.vectors) * LK_LANES);
+}
+
 LK_INLINE void convolve_group(const lk_cpu_call *call, const lk_scheme *scheme, lk_group group,
-                              bool is_bf16) {
+                              double *totals, bool is_bf16) {
   const image_conv *kernel = conv_of(call);
   lk_range tiles = lk_tiles_of_part(&kernel->tiling, call->part);
   lk_point_sums sums[LK_MOST_POINTS * LK_MOST_POINTS];
+  lk_range waiting = {totals ? pixels_before(&kernel->tiling, tiles.begin) : 0};
   for (size_t first = tiles.begin; first < tiles.end; first += kernel->chunk) {
     lk_range chunk = lk_up_to(first, kernel->chunk, tiles.end);
     transform_sources(call, scheme, chunk, group.sources, is_bf16);
@@ -185,20 +204,26 @@ LK_INLINE void convolve_group(const lk_cpu_call *call, const lk_scheme *scheme, 
                         lk_up_to(strip, LK_POINT_ROWS, chunk.end), block);
       }
     }
+    if (!totals) continue;
+    waiting.end = pixels_before(&kernel->tiling, chunk.end);
+    if (chunk.end < tiles.end && 2 * lk_range_size(waiting) <= LK_TALLY_PIXELS) continue;
+    tally_group(call, group, waiting, totals);
+    waiting.begin = waiting.end;
   }
 }
 
 static lk_status convolve(const lk_cpu_call *call) {
   const lk_conv_tiling *tiling = &conv_of(call)->tiling;
   bool is_bf16 = call->kernel->is_bf16[SOURCE];
+  double *totals = lk_start_tally(call);
   for (lk_range left = lk_vectors_of_part(tiling, call->part); left.begin < left.end;) {
     lk_group group = lk_first_group(tiling, left);
     if (tiling->scheme == LK_UNIT_STRIDE) {
-      LK_BY_PRECISION(is_bf16, convolve_group, call, &lk_schemes[LK_UNIT_STRIDE], group);
+      LK_BY_PRECISION(is_bf16, convolve_group, call, &lk_schemes[LK_UNIT_STRIDE], group, totals);
     } else if (tiling->scheme == LK_STRIDED) {
-      LK_BY_PRECISION(is_bf16, convolve_group, call, &lk_schemes[LK_STRIDED], group);
+      LK_BY_PRECISION(is_bf16, convolve_group, call, &lk_schemes[LK_STRIDED], group, totals);
     } else {
-      LK_BY_PRECISION(is_bf16, convolve_group, call, &lk_schemes[LK_SPREADING], group);
+      LK_BY_PRECISION(is_bf16, convolve_group, call, &lk_schemes[LK_SPREADING], group, totals);
     }
     left.begin = group.vectors.end;
   }
@@ -210,6 +235,9 @@ static lk_status prepare(const lk_cpu_request *request, lk_cpu_kernel *cpu) {
   const lk_node *node = request->node;
   const lk_conv_tiling *tiling = &kernel->tiling;
   if (!lk_tile_convolution(request, cpu, &kernel->tiling)) return lk_no_kernel();
+  /* A part tallies whole rows of tiles. */
+  if (node->op == &lk_op_conv_with_moments && tiling->rows % tiling->tile_parts)
+    return lk_no_kernel();
   kernel->is_transposed = node->op == &lk_op_conv_input_grad;
   kernel->bias = lk_if_present(node, node->op->bias_input);
   kernel->addend = lk_if_present(node, node->op->addend_input);
@@ -232,11 +260,13 @@ static lk_status prepare(const lk_cpu_request *request, lk_cpu_kernel *cpu) {
   cpu->base.workspace_bytes = (size_t)cpu->parts * cpu->part_bytes + filter_bytes;
   cpu->run = transform_filter;
   cpu->run_next = convolve;
+  lk_prepare_tally(request, cpu);
   return LK_OK;
 }
 
 lk_cpu_entries LK_OF_BUILD(lk_winograd_image_entries) = {
     {&lk_op_conv, prepare, sizeof(image_conv), 0},
+    {&lk_op_conv_with_moments, prepare, sizeof(image_conv), LK_BIT(LK_MOMENTS_OPERAND)},
     {&lk_op_conv_input_grad, prepare, sizeof(image_conv), 0},
     {0},
 };
