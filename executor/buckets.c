@@ -1,5 +1,6 @@
 #include "executor/buckets.h"
 
+#include "ops/ops.h"
 #include "runtime/device.h"
 
 #include <stdlib.h>
@@ -138,4 +139,10 @@ lk_location lk_weight_location(const lk_state_layout *layout, int weight) {
   lk_slot slot = layout->slots[weight];
   if (slot.bucket < 0) return (lk_location){LK_UNTRAINED, slot.offset * sizeof(float)};
   return lk_bucket_location(&layout->buckets[slot.bucket], LK_WEIGHTS, slot.offset);
+}
+
+lk_value lk_state_at(lk_graph *g, lk_location where, lk_dtype dtype, lk_shape shape) {
+  lk_attrs attrs = {
+      .dtype = dtype, .shape = shape, .index = (int)where.region, .start = (int64_t)where.offset};
+  return lk_emit(g, &lk_op_state, &attrs, 0, NULL);
 }

@@ -13,6 +13,7 @@ typedef enum lk_region {
   LK_FEEDS,
   LK_UNTRAINED, /* Buffers and parameters that are in no bucket, in fp32. */
   LK_WEIGHTS,   /* The buckets as kernels read them. */
+  LK_PANELS,    /* Some weights again; see packings.h. */
   LK_MASTER,    /* The fp32 originals of the buckets that have a low type. */
   LK_FIRST_MOMENT,
   LK_SECOND_MOMENT,
@@ -39,10 +40,13 @@ typedef struct lk_bucket {
   size_t starts[LK_REGION_COUNT]; /* In bytes. */
 } lk_bucket;
 
+typedef struct lk_packing lk_packing;
+
 typedef struct lk_slot {
-  int bucket;        /* -1 for a weight that is not trained. */
-  size_t offset;     /* In elements of its bucket, or of LK_UNTRAINED. */
-  bool is_statistic; /* A buffer that a step updates. */
+  int bucket;                /* -1 for a weight that is not trained. */
+  size_t offset;             /* In elements of its bucket, or of LK_UNTRAINED. */
+  bool is_statistic;         /* A buffer that a step updates. */
+  const lk_packing *packing; /* May be NULL. */
 } lk_slot;
 
 typedef struct lk_state_layout {
@@ -50,8 +54,10 @@ typedef struct lk_state_layout {
   bool sharded; /* Strategy `reduce`: a replica updates its own shard, and a group has one state. */
   int moment_count;
   int bucket_count;
-  lk_bucket *buckets;            /* In the order in which backward finishes them. */
-  lk_slot *slots;                /* Per weight. */
+  lk_bucket *buckets; /* In the order in which backward finishes them. */
+  lk_slot *slots;     /* Per weight. */
+  int packing_count;
+  const lk_packing *packings;    /* In the order of their slots. */
   size_t bytes[LK_REGION_COUNT]; /* For LK_GRADIENTS, one member's. */
 } lk_state_layout;
 
@@ -75,6 +81,9 @@ lk_dtype lk_weight_dtype(const lk_state_layout *layout, int weight);
 /* Where element `index` of a bucket lies in `region`. LK_MASTER is the weights if those are fp32.
  */
 lk_location lk_bucket_location(const lk_bucket *bucket, lk_region region, size_t index);
+
+/* Emits a tensor that lies at `where`. */
+lk_value lk_state_at(lk_graph *g, lk_location where, lk_dtype dtype, lk_shape shape);
 
 /* Where kernels read a weight. */
 lk_location lk_weight_location(const lk_state_layout *layout, int weight);

@@ -10,6 +10,7 @@ lk_status lk_lower_step(lk_graph **graph, const void *context) {
   LK_TRY(lk_join_long_sums(graph));
   LK_TRY(lk_pack_shared_factors(graph, duty->panel_form));
   LK_TRY(lk_set_precision(graph, duty->layout));
+  LK_TRY(lk_use_packed_weights(graph, duty->layout));
   LK_TRY(lk_parallelize(graph, duty));
   LK_TRY(lk_fuse_chains(graph));
   if (duty->fuses_reductions) LK_TRY(lk_fuse_reductions(graph));

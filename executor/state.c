@@ -1,6 +1,8 @@
 #include "executor/state.h"
 
 #include "collectives/root.h"
+#include "executor/packings.h"
+#include "ops/ops.h"
 
 #include <stdlib.h>
 
@@ -153,6 +155,24 @@ static lk_status put_held(const lk_state *state, int replica, int index, lk_regi
              (lk_range){part.begin - first, part.end - first});
 }
 
+/* Packs the bands that hold a weight's `elements`. */
+static void pack_again(const lk_state *state, int replica, const lk_packing *packing,
+                       lk_range elements) {
+  const lk_state_layout *layout = &state->layouts[replica];
+  size_t columns = (size_t)packing->matrix.dims[1];
+  size_t end = lk_round_up(lk_ceil_div(elements.end, columns), LK_BAND_ROWS);
+  lk_bands bands = {{layout->low, packing->matrix},
+                    {elements.begin / columns / LK_BAND_ROWS * LK_BAND_ROWS,
+                     LK_MIN(end, (size_t)packing->matrix.dims[0])}};
+  bands.elements = lk_state_address(state, replica, lk_weight_location(layout, packing->weight)) +
+                   bands.rows.begin * columns * lk_dtype_size(layout->low);
+  for (int i = 0; i < 2; i++)
+    if (packing->panels[i].rank)
+      bands.panels[i] =
+          lk_state_address(state, replica, (lk_location){LK_PANELS, packing->starts[i]});
+  lk_team_target(state->team, replica)->pack_bands(&bands);
+}
+
 lk_status lk_state_write_part(const lk_state *state, int weight, lk_region region, size_t first,
                               const lk_tensor *values) {
   for (int replica = 0; replica < state->replicas; replica++) {
@@ -170,6 +190,9 @@ lk_status lk_state_write_part(const lk_state *state, int weight, lk_region regio
     if (region == LK_MASTER) LK_TRY(put_held(state, replica, bucket, LK_WEIGHTS, place, values));
     if (region != LK_MASTER || lk_weight_dtype(layout, weight) != LK_F32)
       LK_TRY(put_held(state, replica, bucket, region, place, values));
+    const lk_packing *packing = layout->slots[weight].packing;
+    if (region == LK_MASTER && packing)
+      pack_again(state, replica, packing, (lk_range){first, first + lk_size(values)});
   }
   return LK_OK;
 }

@@ -24,6 +24,15 @@ typedef struct lk_panel_form {
   int word, depth_multiple;
 } lk_panel_form;
 
+/* Rows of a matrix, from the start of a band on, and the panels of the whole matrix that they go
+ * into: for products that take it as it is, and transposed. Either may be NULL. */
+typedef struct lk_bands {
+  lk_type matrix;
+  lk_range rows;
+  const void *elements; /* Of those rows. */
+  void *panels[2];
+} lk_bands;
+
 /* Where one replica runs. */
 typedef struct lk_target lk_target;
 struct lk_target {
@@ -38,8 +47,9 @@ struct lk_target {
   void (*abandon)(lk_target *);
   /* Optional. Frees what the target holds, after its kernels. */
   void (*close)(lk_target *);
-  /* Optional. */
-  lk_panel_form (*panel_form)(lk_dtype precision);
+  lk_panel_form (*panel_form)(lk_dtype precision); /* Optional. */
+  /* Optional, and only on the host. With it the optimizer keeps some weights packed. */
+  void (*pack_bands)(const lk_bands *);
   /* A chunk of logits goes over the projection's weights and their gradient again, and needs this
    * many rows to hide that: more, where products are faster for the same memory. */
   int64_t chunk_rows;

@@ -41,7 +41,7 @@
   /* quantize.c, and its formula in pointwise.c */ \
   X(quantize_weight) X(quantize_activation) X(round_to_levels) \
   /* optimizers.c, table_rows.c, exchange.c */ \
-  X(sum_squares) X(update) X(add_rows) X(clear_rows) X(join_replicas) \
+  X(sum_squares) X(update) X(update_and_pack) X(add_rows) X(clear_rows) X(join_replicas) \
   X(replica_reduce) X(state) X(store) X(all_reduce) X(reduce_scatter) X(all_gather) X(barrier)
 // clang-format on
 
@@ -73,6 +73,20 @@ void lk_finish_element(const lk_node *node, const lk_tensor *in, const lk_tensor
                        double sum);
 /* Checks that bias and addend against the output's type. */
 lk_status lk_check_epilogue(const lk_node *node, const lk_type *in, const lk_type *out);
+
+/* ---- Panels; see panels.c ---- */
+
+/* Turns a gemm whose left factor is not transposed into a panel_gemm. */
+void lk_take_panels(lk_node *gemm, lk_value panels);
+
+/* Checks that `panels` can hold a matrix, as it is or transposed. Passes an absent input. */
+lk_status lk_require_panels(const lk_type *panels, const lk_type *matrix, bool transposed);
+
+/* The index in `panels` of a factor's element. */
+size_t lk_place_in_panels(const lk_shape *panels, int64_t depth, int64_t column);
+
+/* update_and_pack has this many inputs before those of update. It packs whole bands of rows. */
+enum { LK_PANEL_INPUTS = 2, LK_BAND_ROWS = 64 };
 
 /* ---- Builders. These need known shapes. ---- */
 

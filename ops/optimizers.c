@@ -61,15 +61,68 @@ static lk_status update_reference(const lk_node *node, const lk_tensor *in, cons
 
 enum {
   OPTIONAL_STATE =
-      LK_BIT(LK_UPDATE_COPY) | LK_BIT(LK_UPDATE_FIRST_MOMENT) | LK_BIT(LK_UPDATE_SECOND_MOMENT)
+      LK_BIT(LK_UPDATE_COPY) | LK_BIT(LK_UPDATE_FIRST_MOMENT) | LK_BIT(LK_UPDATE_SECOND_MOMENT),
+  OPTIONAL_INPUTS = LK_BIT(LK_UPDATE_SQUARES) | OPTIONAL_STATE,
+  WRITTEN_INPUTS = LK_BIT(LK_UPDATE_MASTER) | OPTIONAL_STATE
 };
 
 const lk_op_def lk_op_update = {
     .name = "update",
     .input_count = LK_VARIADIC,
     .traits = LK_EFFECT,
-    .optional_inputs = LK_BIT(LK_UPDATE_SQUARES) | OPTIONAL_STATE,
+    .optional_inputs = OPTIONAL_INPUTS,
     .infer = update_infer,
     .reference = update_reference,
-    .written_inputs = LK_BIT(LK_UPDATE_MASTER) | OPTIONAL_STATE,
+    .written_inputs = WRITTEN_INPUTS,
+};
+
+/* ---- update_and_pack(panels, transposed panels, the inputs of update) ----
+ * The vectors are rows of a matrix of attrs.shape, from row attrs.start on: whole bands, but for
+ * the matrix's last. The new weights also go to their places in the panels; see panels.c. */
+
+static lk_node without_panels(const lk_node *node) {
+  lk_node update = *node;
+  update.inputs += LK_PANEL_INPUTS;
+  update.input_count -= LK_PANEL_INPUTS;
+  return update;
+}
+
+static lk_status packing_infer(lk_node *node, const lk_type *in, lk_type *out) {
+  lk_node update = without_panels(node);
+  LK_TRY(update_infer(&update, in + LK_PANEL_INPUTS, out));
+  const lk_type *master = &in[LK_PANEL_INPUTS + LK_UPDATE_MASTER];
+  lk_type matrix = {master->dtype, node->attrs.shape};
+  LK_TRY(lk_require_rank(&matrix, 2, "the matrix"));
+  int64_t columns = LK_MAX(matrix.shape.dims[1], 1);
+  int64_t end = node->attrs.start + master->shape.dims[0] / columns;
+  LK_REQUIRE(master->shape.dims[0] % columns == 0 && node->attrs.start % LK_BAND_ROWS == 0 &&
+                 end <= matrix.shape.dims[0] &&
+                 (end % LK_BAND_ROWS == 0 || end == matrix.shape.dims[0]),
+             "the weights are not whole bands of the matrix %s", LK_SHOW(matrix.shape));
+  LK_TRY(lk_require_panels(&in[0], &matrix, false));
+  return lk_require_panels(&in[1], &matrix, true);
+}
+
+static lk_status packing_reference(const lk_node *node, const lk_tensor *in, const lk_tensor *out) {
+  lk_node update = without_panels(node);
+  LK_TRY(update_reference(&update, in + LK_PANEL_INPUTS, out));
+  const lk_tensor *master = &in[LK_PANEL_INPUTS + LK_UPDATE_MASTER];
+  int64_t columns = node->attrs.shape.dims[1];
+  for (size_t i = 0; i < lk_size(master); i++) {
+    int64_t at[] = {node->attrs.start + (int64_t)i / columns, (int64_t)i % columns};
+    for (int k = 0; k < LK_PANEL_INPUTS; k++)
+      if (in[k].data)
+        lk_set(&in[k], lk_place_in_panels(&in[k].type.shape, at[k], at[!k]), lk_get(master, i));
+  }
+  return LK_OK;
+}
+
+const lk_op_def lk_op_update_and_pack = {
+    .name = "update_and_pack",
+    .input_count = LK_VARIADIC,
+    .traits = LK_EFFECT,
+    .optional_inputs = LK_BIT(0) | LK_BIT(1) | OPTIONAL_INPUTS << LK_PANEL_INPUTS,
+    .infer = packing_infer,
+    .reference = packing_reference,
+    .written_inputs = LK_BIT(0) | LK_BIT(1) | WRITTEN_INPUTS << LK_PANEL_INPUTS,
 };

@@ -1,10 +1,29 @@
 /* A matrix product's right factor, packed ahead in the order in which the CPU's registers take it.
  *
  * A matrix [depth, columns] becomes [columns / width, depth / word, width, word]: panels of `width`
- * columns, in which each `word` neighbours along the depth lie together. */
+ * columns, in which each `word` neighbours along the depth lie together. Panels may be deeper than
+ * their matrix, and then end in zeros. */
 #include "ops/ops.h"
 
 enum { PANELS, WORDS, WIDTH, WORD, PANEL_RANK };
+
+lk_status lk_require_panels(const lk_type *panels, const lk_type *matrix, bool transposed) {
+  if (panels->dtype == LK_NO_DTYPE) return LK_OK;
+  LK_TRY(lk_require_rank(panels, PANEL_RANK, "the panels"));
+  const int64_t *dims = panels->shape.dims;
+  LK_REQUIRE(lk_shape_is_known(&panels->shape) &&
+                 matrix->shape.dims[transposed] <= dims[WORDS] * dims[WORD] &&
+                 matrix->shape.dims[!transposed] == dims[PANELS] * dims[WIDTH],
+             "the panels %s do not hold the matrix %s", LK_SHOW(panels->shape),
+             LK_SHOW(matrix->shape));
+  return lk_require_type(panels, matrix->dtype, panels->shape, "the panels");
+}
+
+size_t lk_place_in_panels(const lk_shape *panels, int64_t depth, int64_t column) {
+  const int64_t *dims = panels->dims;
+  int64_t word = column / dims[WIDTH] * dims[WORDS] + depth / dims[WORD];
+  return (size_t)((word * dims[WIDTH] + column % dims[WIDTH]) * dims[WORD] + depth % dims[WORD]);
+}
 
 /* ---- pack_panels(b), with attrs.transpose_b, attrs.index as the width and attrs.step as the word
  */
@@ -49,19 +68,17 @@ static lk_status product_infer(lk_node *node, const lk_type *in, lk_type *out) {
   LK_TRY(lk_require_rank(in, 2, "the left operand"));
   LK_TRY(lk_require_rank(&in[1], PANEL_RANK, "the panels"));
   const int64_t *dims = in[1].shape.dims;
-  LK_REQUIRE(
-      lk_shape_is_known(&in[1].shape) && lk_dims_agree(in->shape.dims[1], dims[WORDS] * dims[WORD]),
-      "%s times the panels %s: the inner dims differ", LK_SHOW(in->shape), LK_SHOW(in[1].shape));
-  *out = (lk_type){in->dtype, LK_SHAPE(in->shape.dims[0], dims[PANELS] * dims[WIDTH])};
-  LK_TRY(lk_require_type(&in[1], in->dtype, in[1].shape, "the panels"));
+  int64_t columns = dims[PANELS] * dims[WIDTH];
+  LK_TRY(lk_require_panels(&in[1], &(lk_type){in->dtype, LK_SHAPE(in->shape.dims[1], columns)},
+                           false));
+  *out = (lk_type){in->dtype, LK_SHAPE(in->shape.dims[0], columns)};
   return lk_check_epilogue(node, in, out);
 }
 
 static void product_expand(lk_graph *g, const lk_node *node, lk_value *out) {
   const lk_value *in = node->inputs;
-  lk_shape shape = lk_shape_of(g, in[1]);
   lk_value b = lk_transpose(g, in[1], PANEL_RANK, (int[]){WORDS, WORD, PANELS, WIDTH});
-  b = lk_reshape(g, b, LK_SHAPE(lk_dim(g, in[0], 1), shape.dims[PANELS] * shape.dims[WIDTH]));
+  b = lk_slice(g, lk_flatten(g, b, 2), 0, 0, lk_dim(g, in[0], 1), 1);
   out[0] = lk_emit(g, &lk_op_gemm, NULL, LK_INPUTS(in[0], b, in[2], in[3]));
 }
 
@@ -85,3 +102,9 @@ const lk_op_def lk_op_panel_gemm = {
     .addend_input = 3,
     .in_place_inputs = LK_BIT(3),
 };
+
+void lk_take_panels(lk_node *gemm, lk_value panels) {
+  gemm->op = &lk_op_panel_gemm;
+  gemm->attrs = (lk_attrs){0};
+  gemm->inputs[1] = panels;
+}

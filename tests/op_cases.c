@@ -282,7 +282,8 @@ const op_case op_cases[] = {
     {&lk_op_gemm, "f32[19,1] f32[19,6]", .attrs = {.transpose_a = true}},
     {&lk_op_pack_panels, "f32[2,4]=1,2,3,4,5,6,7,8", "f32[2,1,2,2]=1,5,2,6,3,7,4,8", "f32[2,3] ! whole panels", {.index = 2, .step = 2}},
     {&lk_op_pack_panels, "f32[128,48]", .attrs = {.transpose_b = true, .index = 64, .step = 1}},
-    {&lk_op_panel_gemm, "f32[1,2]=1,10 f32[2,1,2,2]=1,5,2,6,3,7,4,8", "f32[1,4]=51,62,73,84", "f32[1,3] f32[2,1,2,2] ! inner dims"},
+    {&lk_op_panel_gemm, "f32[1,2]=1,10 f32[2,1,2,2]=1,5,2,6,3,7,4,8", "f32[1,4]=51,62,73,84", "f32[1,3] f32[2,1,2,2] ! do not hold the matrix"},
+    {&lk_op_panel_gemm, "f32[1,1]=2 f32[1,1,2,2]=1,0,3,0", "f32[1,2]=2,6"},
     {&lk_op_panel_gemm, "f32[7,48] f32[2,48,64,1] f32[128] f32[7,128]"},
 
     /* ---- Convolution and pooling ---- */
@@ -446,6 +447,11 @@ const op_case op_cases[] = {
     {&lk_op_update, "f64[3]=0.1,3,2 f64[2]=9,16 f32[50003] - f32[50003] - f32[50003]", .attrs = {PAYLOAD(clipped_nesterov)}},
     {&lk_op_update, "f64[3]=0.1,1,8 f64[1]=256 f32[1]=1 - - - f32[1]=16", "f32[1]=0.8", .attrs = {PAYLOAD(scaled_sgd)}},
     {&lk_op_update, "f64[3]=0.1,1,8 f64[1]=inf f32[1]=1 - - - f32[1]=inf", "f32[1]=1", .attrs = {PAYLOAD(scaled_sgd)}},
+    {&lk_op_update_and_pack, "f32[1,1,2,2]=0,0,0,0 f32[1,1,2,2]=0,0,0,0 f64[3]=0.1,1,8 f64[1]=256 f32[4]=1,2,3,4 - - - f32[4]=16,0,0,0",
+     "f32[1,1,2,2]=0.8,3,2,4 f32[1,1,2,2]=0.8,2,3,4 f32[4]=0.8,2,3,4",
+     "- - f64[3] - f32[2] - - - f32[2] ! not whole bands", {PAYLOAD(scaled_sgd), DIMS(2, 2, 2)}, .is_rare = true, .is_cpu_only = true},
+    {&lk_op_update_and_pack, "f32[1,192,64,1] f32[3,64,64,1] f64[3]=0.1,1,1 - f32[8192] - f32[8192] f32[8192]~0:1 f32[8192]",
+     .attrs = {PAYLOAD(adamw), DIMS(2, 192, 64), .start = 64}, .is_rare = true, .is_cpu_only = true},
     {&lk_op_state, "", "f32[3]=2,3,4", .attrs = {.dtype = LK_F32, DIMS(1, 3), .index = LK_WEIGHTS, .start = 8}},
     {&lk_op_state, NULL, NULL, "! is not a dtype"},
     {&lk_op_store, X " " DY, DY, "f32[3] f32[2] ! the value must be"},

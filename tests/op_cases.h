@@ -16,6 +16,7 @@ typedef struct op_case {
   unsigned constants; /* A bit for each input that the op's gradient treats as a constant. */
   bool is_rare;       /* It may run by its reference kernel. */
   bool exceeds_fp16;
+  bool is_cpu_only; /* No pass emits it for a GPU. */
 } op_case;
 
 extern const op_case op_cases[];

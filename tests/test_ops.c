@@ -133,6 +133,7 @@ static void check_refusal(const op_case *row) {
 static void check_row(void **state) {
   const op_case *row = *state;
   if (row->refused) check_refusal(row);
+  if (row->is_cpu_only && tests_on_gpu()) return;
 
   if (row->expected) check_values(row);
   if (!row->inputs || row->op->traits & LK_LEAF) return;

@@ -132,6 +132,7 @@ const op_summary op_summaries[] = {
     {"is_top_class", NULL, "Whether a label is its row's largest logit, for accuracy."},
     {"sum_squares", NULL, "A gradient's squared norm, for clipping and overflow."},
     {"update", NULL, "One step of SGD, Adam or AdamW on a shard."},
+{"update_and_pack", NULL, "`update` on rows of a matrix, which also writes them into its panels."},
     {"add_rows", NULL, "Adds rows to a table's stored gradient, in a fixed order."},
     {"clear_rows", NULL, "Zeroes them again."},
     {"join_replicas", NULL, "Gives every replica the rows or indices of all."},

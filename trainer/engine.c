@@ -1,8 +1,10 @@
 #include "trainer/engine.h"
 
 #include "checkpoint/safetensors.h"
+#include "executor/packings.h"
 #include "ops/quantize.h"
 #include "runtime/host_memory.h"
+#include "runtime/random.h"
 #include "trainer/model.h"
 
 #include <fnmatch.h>
@@ -49,6 +51,18 @@ static lk_status adopt_model(lk_engine *engine, const lk_graph *graph) {
   return LK_OK;
 }
 
+/* Ranks that share their state must lay it out alike, and so pack nothing unless they agree. */
+static lk_status agree_on_panels(lk_engine *engine) {
+  const lk_target *target = lk_team_target(engine->team, 0);
+  lk_panel_form form = {0};
+  if (target->pack_bands) form = target->panel_form(lk_low_dtype(&engine->settings));
+  uint64_t hash =
+      lk_random(lk_random((uint64_t)form.width, (uint64_t)form.word), (uint64_t)engine->threads);
+  lk_status status = lk_world_require_same(engine->world, hash, "its panels");
+  if (status == LK_OK) engine->shared_form = form;
+  return status == LK_INVALID ? LK_OK : status;
+}
+
 lk_status lk_engine_open(lk_engine *engine, lk_world *world, const lk_graph *graph,
                          const lk_settings *settings) {
   *engine = (lk_engine){.world = world, .settings = *settings};
@@ -64,7 +78,8 @@ lk_status lk_engine_open(lk_engine *engine, lk_world *world, const lk_graph *gra
                          settings->uses_gpus,
                          {settings->tf32, settings->nondeterministic},
                          settings->gradient_wire == LK_WIRE_BF16 ? LK_BF16 : LK_F32};
-  return lk_team_create(world, &shape, &engine->team);
+  LK_TRY(lk_team_create(world, &shape, &engine->team));
+  return agree_on_panels(engine);
 }
 
 void lk_engine_close(lk_engine *engine) {
@@ -87,6 +102,19 @@ void lk_engine_close(lk_engine *engine) {
   *engine = (lk_engine){0};
 }
 
+/* `probe` is the share that the step's graph was built for. */
+static lk_packing_rules packing_rules(const lk_engine *engine, const lk_task *task,
+                                      lk_batch_share probe) {
+  const lk_comm *comm = lk_team_target(engine->team, 0)->comm;
+  bool has_one_state = comm->size == 1 || (comm->members == comm->size &&
+                                           engine->settings.strategy == LK_STRATEGY_REDUCE);
+  if (!has_one_state || engine->settings.memory_limit > 0) return (lk_packing_rules){0};
+  size_t samples = lk_range_size(lk_batch_at(&task->sampler, 0).places);
+  size_t rows = lk_ceil_div(samples, (size_t)comm->size * (size_t)task->parts);
+  return (lk_packing_rules){engine->shared_form, (double)rows / (double)probe.rows,
+                            (size_t)comm->members * (size_t)engine->threads};
+}
+
 static lk_status plan_state(lk_engine *engine, const lk_task *task, lk_arena *scratch) {
   const lk_settings *settings = &engine->settings;
   const lk_graph *model = engine->model;
@@ -102,6 +130,7 @@ static lk_status plan_state(lk_engine *engine, const lk_task *task, lk_arena *sc
   LK_TRY(lk_build_step(task, &size, scratch, &step));
   LK_TRY(lk_choose_tables(engine, task, step, by_rows));
   lk_bucket_rules rules = {decays, by_rows, (size_t)(settings->bucket_mb * (1 << 20))};
+  lk_packing_rules packing = packing_rules(engine, task, size.share);
   for (int r = 0; r < settings->replicas; r++) {
     engine->layouts[r] = (lk_state_layout){
         .low = lk_low_dtype(settings),
@@ -109,6 +138,7 @@ static lk_status plan_state(lk_engine *engine, const lk_task *task, lk_arena *sc
         .moment_count = settings->optimizer == LK_SGD ? settings->momentum > 0 : 2};
     LK_TRY(lk_plan_buckets(step, &rules, lk_team_target(engine->team, r)->comm, &engine->arena,
                            &engine->layouts[r]));
+    LK_TRY(lk_plan_packings(step, &packing, &engine->arena, &engine->layouts[r]));
   }
   LK_REQUIRE(task->mode != LK_TRAINING || engine->layouts->bucket_count > 0,
              "there is nothing to train: the loss depends on no parameter that is not frozen");

@@ -53,6 +53,7 @@ typedef struct lk_engine {
   json_t *classes;
   lk_team *team;
   int threads;
+  lk_panel_form shared_form; /* Of the panels that all ranks take; may be none. */
   lk_replica *replicas;
   lk_state_layout *layouts; /* Per replica. They differ only in what each holds. */
   lk_state state;

@@ -64,9 +64,9 @@ lk_status lk_engine_open_as_first_rank(lk_engine *engine, lk_world *world, const
 
 static void count_state(const footprint *self, parts *to) {
   static const part part_of[LK_REGION_COUNT] = {
-      [LK_UNTRAINED] = WEIGHTS,        [LK_WEIGHTS] = WEIGHTS,         [LK_MASTER] = WEIGHTS,
-      [LK_FIRST_MOMENT] = OPTIMIZER,   [LK_SECOND_MOMENT] = OPTIMIZER, [LK_GRADIENTS] = GRADIENTS,
-      [LK_TABLE_GRADIENTS] = GRADIENTS};
+      [LK_UNTRAINED] = WEIGHTS,   [LK_WEIGHTS] = WEIGHTS,          [LK_PANELS] = WEIGHTS,
+      [LK_MASTER] = WEIGHTS,      [LK_FIRST_MOMENT] = OPTIMIZER,   [LK_SECOND_MOMENT] = OPTIMIZER,
+      [LK_GRADIENTS] = GRADIENTS, [LK_TABLE_GRADIENTS] = GRADIENTS};
   int members = lk_team_target(self->engine->team, 0)->comm->members;
   for (lk_region region = LK_UNTRAINED; region < LK_REGION_COUNT; region++)
     to->of[part_of[region]] += (double)lk_region_bytes(self->engine->layouts, region, members);

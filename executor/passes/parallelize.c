@@ -9,6 +9,7 @@
  * that it updates, and clears them afterwards. */
 #include "executor/passes/passes.h"
 
+#include "executor/packings.h"
 #include "executor/passes/rewrite.h"
 
 #include <math.h>
@@ -28,26 +29,21 @@ typedef struct sharing {
   int *stored;                         /* Per bucket: how many of its gradients are in place. */
   int reduced;                         /* How many buckets are. */
   table *tables;                       /* Per bucket. */
+  lk_value factors, squares;           /* Of the update. */
 } sharing;
-
-static lk_value state_at(lk_graph *g, lk_location where, lk_dtype dtype, lk_shape shape) {
-  lk_attrs attrs = {
-      .dtype = dtype, .shape = shape, .index = (int)where.region, .start = (int64_t)where.offset};
-  return lk_emit(g, &lk_op_state, &attrs, 0, NULL);
-}
 
 static lk_value bucket_part(const sharing *pass, const lk_bucket *bucket, lk_region region,
                             lk_range range) {
   lk_dtype dtype = region == LK_WEIGHTS ? bucket->dtype : LK_F32;
-  return state_at(pass->g, lk_bucket_location(bucket, region, range.begin), dtype,
-                  LK_SHAPE((int64_t)lk_range_size(range)));
+  return lk_state_at(pass->g, lk_bucket_location(bucket, region, range.begin), dtype,
+                     LK_SHAPE((int64_t)lk_range_size(range)));
 }
 
 static lk_value gradients_at(const sharing *pass, const lk_bucket *bucket, int member, size_t index,
                              lk_shape shape) {
   lk_location where = lk_bucket_location(bucket, LK_GRADIENTS, index);
   where.offset += (size_t)member * pass->duty->layout->bytes[LK_GRADIENTS];
-  return state_at(pass->g, where, LK_F32, shape);
+  return lk_state_at(pass->g, where, LK_F32, shape);
 }
 
 static lk_value gradients_of(const sharing *pass, const lk_bucket *bucket, int member,
@@ -162,8 +158,8 @@ static void store_running_statistics(const sharing *pass) {
   for (int i = 0, next = 0; next < count; i++) {
     if (from->results[i].role != LK_UPDATE) continue;
     int weight = from->results[i].weight;
-    lk_value place = state_at(pass->g, lk_weight_location(pass->duty->layout, weight), LK_F32,
-                              from->weights[weight].shape);
+    lk_value place = lk_state_at(pass->g, lk_weight_location(pass->duty->layout, weight), LK_F32,
+                                 from->weights[weight].shape);
     lk_emit(pass->g, &lk_op_store, NULL, LK_INPUTS(place, values[next]));
     next++;
   }
@@ -190,8 +186,8 @@ static table sum_rows(const sharing *pass, const lk_result *listed) {
     rows = lk_share(rows.end, (size_t)duty->comm->member, (size_t)duty->comm->members);
   table own = {.rows = {.start = (int64_t)rows.begin, .end = (int64_t)rows.end},
                .elements = {rows.begin * width, rows.end * width}};
-  own.sums = state_at(pass->g, lk_bucket_location(bucket, LK_TABLE_GRADIENTS, 0), LK_F32,
-                      LK_SHAPE(shape->dims[0], (int64_t)width));
+  own.sums = lk_state_at(pass->g, lk_bucket_location(bucket, LK_TABLE_GRADIENTS, 0), LK_F32,
+                         LK_SHAPE(shape->dims[0], (int64_t)width));
   own.indices = from_all_replicas(pass, listed[0].value, LK_I64);
   lk_value gradients = from_all_replicas(pass, listed[1].value, LK_F32);
   lk_emit(pass->g, &lk_op_add_rows, &own.rows, LK_INPUTS(own.sums, own.indices, gradients));
@@ -244,22 +240,21 @@ static lk_value gradient_squares(const sharing *pass) {
   return duty->comm->size > 1 ? all_reduce(pass, squares) : squares;
 }
 
-static void update_bucket(const sharing *pass, int index, lk_value factors, lk_value squares) {
+/* Updates the elements in `own`. With a packing, they are whole rows of its matrix. */
+static void update_part(const sharing *pass, const lk_bucket *bucket, lk_range own,
+                        const lk_packing *packing) {
   const lk_duty *duty = pass->duty;
-  const lk_bucket *bucket = &duty->layout->buckets[index];
-  lk_range own = duty->layout->sharded ? lk_own_shard(duty->comm, bucket->count)
-                                       : (lk_range){0, bucket->count};
-  if (bucket->by_rows) own = pass->tables[index].elements;
   int sources = sums_while_updating(duty) && !bucket->by_rows ? duty->comm->members : 1;
-  lk_value *inputs =
-      lk_graph_alloc(pass->g, (size_t)LK_UPDATE_GRADIENTS + (size_t)sources, sizeof *inputs);
+  int count = LK_UPDATE_GRADIENTS + sources;
+  lk_value *panels = lk_graph_alloc(pass->g, LK_PANEL_INPUTS + (size_t)count, sizeof *panels);
   lk_update_rule *rule = lk_graph_alloc(pass->g, 1, sizeof *rule);
-  if (!inputs || !rule || lk_range_size(own) == 0) return;
+  if (!panels || !rule || lk_range_size(own) == 0) return;
   *rule = duty->rule;
   if (!bucket->decays) rule->weight_decay = 0;
 
-  inputs[LK_UPDATE_FACTORS] = factors;
-  inputs[LK_UPDATE_SQUARES] = squares;
+  lk_value *inputs = panels + LK_PANEL_INPUTS;
+  inputs[LK_UPDATE_FACTORS] = pass->factors;
+  inputs[LK_UPDATE_SQUARES] = pass->squares;
   inputs[LK_UPDATE_MASTER] = bucket_part(pass, bucket, LK_MASTER, own);
   if (bucket->dtype != LK_F32) inputs[LK_UPDATE_COPY] = bucket_part(pass, bucket, LK_WEIGHTS, own);
   for (int i = 0; i < duty->layout->moment_count; i++)
@@ -268,23 +263,70 @@ static void update_bucket(const sharing *pass, int index, lk_value factors, lk_v
   for (int member = 0; member < sources; member++)
     inputs[LK_UPDATE_GRADIENTS + member] = gradients_of(pass, bucket, member, own);
   lk_attrs attrs = {.data = rule, .bytes = sizeof *rule};
-  lk_emit(pass->g, &lk_op_update, &attrs, LK_UPDATE_GRADIENTS + sources, inputs);
-  if (bucket->by_rows) clear_table(pass, bucket, &pass->tables[index]);
+  if (!packing) {
+    lk_emit(pass->g, &lk_op_update, &attrs, count, inputs);
+    return;
+  }
+  for (int i = 0; i < LK_PANEL_INPUTS; i++)
+    panels[i] = lk_panels_of(pass->g, duty->layout, packing, i);
+  attrs.shape = packing->matrix;
+  attrs.start = (int64_t)(own.begin - packing->slot.offset) / packing->matrix.dims[1];
+  lk_emit(pass->g, &lk_op_update_and_pack, &attrs, LK_PANEL_INPUTS + count, panels);
 }
 
-static void update_weights(const sharing *pass) {
+/* The members take turns at the bands that do not divide evenly. */
+static lk_range own_bands(const lk_duty *duty, const lk_packing *packing) {
+  size_t rows = (size_t)packing->matrix.dims[0];
+  size_t columns = (size_t)packing->matrix.dims[1];
+  size_t members = (size_t)duty->comm->members;
+  size_t turn = (size_t)(duty->comm->member + packing->weight) % members;
+  lk_range bands = lk_share(lk_ceil_div(rows, LK_BAND_ROWS), turn, members);
+  return (lk_range){packing->slot.offset + LK_MIN(bands.begin * LK_BAND_ROWS, rows) * columns,
+                    packing->slot.offset + LK_MIN(bands.end * LK_BAND_ROWS, rows) * columns};
+}
+
+static void update_shard_of(const sharing *pass, const lk_bucket *bucket, lk_range whole) {
+  size_t count = lk_range_size(whole);
+  lk_range own =
+      pass->duty->layout->sharded ? lk_own_shard(pass->duty->comm, count) : (lk_range){0, count};
+  update_part(pass, bucket, (lk_range){whole.begin + own.begin, whole.begin + own.end}, NULL);
+}
+
+/* With packings the one group holds all state, so each packed weight, and each run between two,
+ * can be shared out by itself. */
+static void update_bucket(const sharing *pass, int index) {
+  const lk_state_layout *layout = pass->duty->layout;
+  const lk_bucket *bucket = &layout->buckets[index];
+  if (bucket->by_rows) {
+    const table *own = &pass->tables[index];
+    update_part(pass, bucket, own->elements, NULL);
+    if (lk_range_size(own->elements)) clear_table(pass, bucket, own);
+    return;
+  }
+  size_t done = 0;
+  for (int i = 0; i < layout->packing_count; i++) {
+    const lk_packing *packing = &layout->packings[i];
+    if (packing->slot.bucket != index) continue;
+    update_shard_of(pass, bucket, (lk_range){done, packing->slot.offset});
+    update_part(pass, bucket, own_bands(pass->duty, packing), packing);
+    done = packing->slot.offset + lk_elements(&packing->matrix);
+  }
+  update_shard_of(pass, bucket, (lk_range){done, bucket->count});
+}
+
+static void update_weights(sharing *pass) {
   const lk_duty *duty = pass->duty;
   const lk_state_layout *layout = duty->layout;
   lk_graph *g = pass->g;
-  lk_value factors = lk_input(g, LK_FACTORS_INPUT, LK_F64, LK_SHAPE(LK_FACTOR_COUNT));
+  pass->factors = lk_input(g, LK_FACTORS_INPUT, LK_F64, LK_SHAPE(LK_FACTOR_COUNT));
   if (duty->comm->defers) lk_emit(g, &lk_op_barrier, NULL, 0, NULL);
-  lk_value squares = lk_needs_gradient_norm(&duty->rule) ? gradient_squares(pass) : LK_NO_VALUE;
+  pass->squares = lk_needs_gradient_norm(&duty->rule) ? gradient_squares(pass) : LK_NO_VALUE;
   if (duty->rule.skips_overflow)
-    lk_graph_add_result(g, (lk_result){.value = squares, .name = LK_SQUARES_RESULT});
+    lk_graph_add_result(g, (lk_result){.value = pass->squares, .name = LK_SQUARES_RESULT});
   if (layout->sharded && duty->comm->members > 1 && !duty->comm->defers)
     lk_emit(g, &lk_op_barrier, NULL, 0, NULL);
   for (int i = 0; i < layout->bucket_count; i++)
-    update_bucket(pass, i, factors, squares);
+    update_bucket(pass, i);
 
   bool gathers = layout->sharded && duty->comm->members < duty->comm->size;
   for (int i = 0; gathers && i < layout->bucket_count; i++) {
@@ -301,8 +343,8 @@ static void update_weights(const sharing *pass) {
 static void share_node(sharing *pass, const lk_node *node) {
   lk_value *outputs = pass->rewrite.outputs;
   if (node->op == &lk_op_weight) {
-    outputs[0] = state_at(pass->g, lk_weight_location(pass->duty->layout, node->attrs.index),
-                          node->attrs.dtype, node->attrs.shape);
+    outputs[0] = lk_state_at(pass->g, lk_weight_location(pass->duty->layout, node->attrs.index),
+                             node->attrs.dtype, node->attrs.shape);
   } else if (node->op == &lk_op_all_reduce) {
     bool is_local = pass->duty->comm->size == 1 || pass->duty->local_norms;
     outputs[0] = is_local ? node->inputs[0] : all_reduce(pass, own_share(pass, node->inputs[0]));

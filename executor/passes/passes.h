@@ -70,6 +70,9 @@ lk_status lk_pack_shared_factors(lk_graph **graph, lk_panel_form form);
 /* Stores activations in the layout's low type, and keeps statistics and gradients in fp32. */
 lk_status lk_set_precision(lk_graph **graph, const lk_state_layout *layout);
 
+/* Gives products the panels that the optimizer writes; see packings.h. */
+lk_status lk_use_packed_weights(lk_graph **graph, const lk_state_layout *layout);
+
 /* What one replica does with one part of a batch. */
 typedef struct lk_duty {
   const lk_state_layout *layout;

@@ -44,9 +44,7 @@ lk_status lk_pack_shared_factors(lk_graph **graph, lk_panel_form form) {
           .transpose_b = node->attrs.transpose_b, .index = form.width, .step = form.word};
       if (!own->panels)
         own->panels = lk_emit(rewrite.to, &lk_op_pack_panels, &attrs, LK_INPUTS(node->inputs[1]));
-      node->op = &lk_op_panel_gemm;
-      node->attrs = (lk_attrs){0};
-      node->inputs[1] = own->panels;
+      lk_take_panels(node, own->panels);
     }
     lk_rewrite_keep(&rewrite);
   }

@@ -109,6 +109,7 @@ extern const lk_cpu_entry lk_fallback_entry;
 typedef struct lk_vector_build {
   const lk_cpu_entry *const *files; /* Each one's entries, up to NULL. */
   lk_panel_form (*panel_form)(lk_dtype precision);
+  void (*pack_bands)(const lk_bands *);
 } lk_vector_build;
 extern const lk_vector_build lk_vector_kernels_base, lk_vector_kernels_avx2,
     lk_vector_kernels_avx512, lk_vector_kernels_avx512bf16;

@@ -149,6 +149,7 @@ lk_target lk_cpu_target(int threads, lk_comm *comm) {
                      .prepare = prepare,
                      .finish = already_finished,
                      .panel_form = lk_best_vector_build()->panel_form,
+                     .pack_bands = lk_best_vector_build()->pack_bands,
                      .chunk_rows = lk_cpu_has_amx() ? CHUNK_ROWS_WITH_AMX : CHUNK_ROWS,
                      .large_workspace = LARGE_WORKSPACE};
 }

@@ -67,15 +67,6 @@ static lk_matrix best_piece(lk_matrix whole, size_t threads, size_t column_multi
   return best;
 }
 
-/* In vectors; 0 for a value that is not in this build's form. */
-static size_t pitch_of_panels(const lk_type *panels) {
-  const int64_t *dims = panels->shape.dims;
-  lk_panel_form form = lk_panel_form_of(panels->dtype);
-  bool suits =
-      dims[2] == form.width && dims[3] == form.word && dims[1] * dims[3] % form.depth_multiple == 0;
-  return suits ? (size_t)dims[1] * LK_PANEL_VECTORS : 0;
-}
-
 static lk_status prepare(const lk_cpu_request *request, lk_cpu_kernel *cpu) {
   gemm *kernel = (gemm *)cpu;
   const lk_value_info *a = lk_operand_info(request, A);
@@ -85,7 +76,7 @@ static lk_status prepare(const lk_cpu_request *request, lk_cpu_kernel *cpu) {
   if (!lk_can_multiply(a->type.dtype)) return lk_no_kernel();
   kernel->a = lk_matrices_of(&a->type.shape, &a->view, cpu->attrs.transpose_a, &out->shape);
   if (request->node->op == &lk_op_panel_gemm) {
-    kernel->panel_pitch = pitch_of_panels(&b->type);
+    kernel->panel_pitch = lk_pitch_of_panels(&b->type, kernel->a.columns);
     kernel->b = (lk_matrices){.rows = kernel->a.columns,
                               .columns = out->shape.dims[1],
                               .row_stride = out->shape.dims[1],
@@ -137,9 +128,8 @@ static lk_status prepare_packer(const lk_cpu_request *request, lk_cpu_kernel *cp
   packer *kernel = (packer *)cpu;
   const lk_value_info *b = lk_operand_info(request, 0);
   const lk_type *out = &lk_operand_info(request, 1)->type;
-  kernel->pitch = pitch_of_panels(out);
-  if (!kernel->pitch || out->dtype != b->type.dtype || !lk_can_multiply(out->dtype))
-    return lk_no_kernel();
+  kernel->pitch = lk_pitch_of_panels(out, b->type.shape.dims[cpu->attrs.transpose_b]);
+  if (!kernel->pitch || out->dtype != b->type.dtype) return lk_no_kernel();
   int along = cpu->attrs.transpose_b;
   kernel->lines = (lk_lines){.count = (size_t)b->type.shape.dims[!along],
                              .depth = (size_t)b->type.shape.dims[along],

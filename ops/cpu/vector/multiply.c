@@ -27,6 +27,15 @@ lk_panel_form lk_panel_form_of(lk_dtype dtype) {
   return (lk_panel_form){LK_PANEL, word, word * LK_LANES};
 }
 
+size_t lk_pitch_of_panels(const lk_type *panels, int64_t depth) {
+  const int64_t *dims = panels->shape.dims;
+  lk_panel_form form = lk_panel_form_of(panels->dtype);
+  bool suits =
+      form.width > 0 && dims[2] == form.width && dims[3] == form.word &&
+      (size_t)(dims[1] * dims[3]) == lk_round_up((size_t)depth, (size_t)form.depth_multiple);
+  return suits ? (size_t)dims[1] * LK_PANEL_VECTORS : 0;
+}
+
 /* ---- One strip by one panel ---- */
 
 typedef lk_real tile_sums[LK_STRIP_ROWS][LK_PANEL_VECTORS];
@@ -179,6 +188,21 @@ static lk_lines columns_of(const lk_multiplier *plan, const lk_factors *all, pos
                   lk_up_to(own.depth, plan->block_depth, (size_t)plan->a.columns));
 }
 
+static const lk_real *panels_at(const lk_multiplier *plan, const lk_factors *all, position own) {
+  return all->panels + own.column / LK_PANEL * all->panel_pitch +
+         lk_words_in(own.depth, plan->a.dtype == LK_BF16) * LK_PANEL_VECTORS;
+}
+
+static lk_lookahead lookahead_of_columns(const lk_multiplier *plan, const lk_factors *all,
+                                         position own) {
+  lk_lines columns = columns_of(plan, all, own);
+  if (!all->panels) return lookahead_of(&columns);
+  size_t words = lk_words_in(columns.depth, columns.start.is_bf16);
+  return (lk_lookahead){(const char *)panels_at(plan, all, own), 0,
+                        words * LK_PANEL * sizeof(float), lk_ceil_div(columns.count, LK_PANEL),
+                        (int64_t)(all->panel_pitch * sizeof(lk_real))};
+}
+
 /* What a block's tiles share. Sums wait for the next depth in c, or in scratch if c is bf16. */
 static lk_block corner_of(const lk_multiplier *plan, const lk_factors *all, position own,
                           char *scratch) {
@@ -193,8 +217,7 @@ static lk_block corner_of(const lk_multiplier *plan, const lk_factors *all, posi
                      .out = sums};
   if (all->panels) {
     corner.panel_pitch = all->panel_pitch;
-    corner.panel = all->panels + own.column / LK_PANEL * all->panel_pitch +
-                   lk_words_in(own.depth, plan->a.dtype == LK_BF16) * LK_PANEL_VECTORS;
+    corner.panel = panels_at(plan, all, own);
   }
   if (own.depth + plan->block_depth >= (size_t)plan->a.columns) {
     corner.out = c;
@@ -246,8 +269,7 @@ void lk_multiply(const lk_multiplier *plan, const lk_factors *factors, char *scr
     next = following(plan, factors, own);
     if (next.row < factors->rows) {
       lk_lines next_a = rows_of(plan, factors, next);
-      lk_lines next_b = columns_of(plan, factors, next);
-      if (!factors->panels) ahead[0] = lookahead_of(&next_b);
+      ahead[0] = lookahead_of_columns(plan, factors, next);
       if (plan->packs_a && next.column == 0) ahead[1] = lookahead_of(&next_a);
     }
     lk_block corner = corner_of(plan, factors, own, scratch);

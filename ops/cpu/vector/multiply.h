@@ -52,13 +52,15 @@ static inline size_t lk_even_block(size_t count, size_t most, size_t multiple) {
 
 #define lk_pack_rows LK_OF_BUILD(lk_pack_rows)
 #define lk_pack_panels LK_OF_BUILD(lk_pack_panels)
+#define lk_pack_bands LK_OF_BUILD(lk_pack_bands)
+#define lk_pitch_of_panels LK_OF_BUILD(lk_pitch_of_panels)
 #define lk_can_multiply LK_OF_BUILD(lk_can_multiply)
 #define lk_multiplies_with_amx LK_OF_BUILD(lk_multiplies_with_amx)
 #define lk_panel_form_of LK_OF_BUILD(lk_panel_form_of)
 #define lk_multiplier_for LK_OF_BUILD(lk_multiplier_for)
 #define lk_multiply LK_OF_BUILD(lk_multiply)
 
-/* ---- packing.c. Both fill up with zeros, to whole vectors on both axes. ---- */
+/* ---- packing.c. These fill up with zeros, to whole vectors on both axes. ---- */
 
 /* Each line becomes a row of words, `pitch` vectors after the one before. */
 void lk_pack_rows(const lk_lines *from, lk_real *to, size_t pitch);
@@ -66,6 +68,9 @@ void lk_pack_rows(const lk_lines *from, lk_real *to, size_t pitch);
 /* Each LK_PANEL lines become a panel, in which the lines' first words come first, and then their
  * second ones. Panels lie `pitch` vectors apart. */
 void lk_pack_panels(const lk_lines *from, lk_real *to, size_t pitch);
+
+/* The panels have no gap between them, and no more zeros than fill a vector of words. */
+void lk_pack_bands(const lk_bands *bands);
 
 /* The odd count spreads the panels over the cache's sets. */
 static inline size_t lk_panel_pitch(size_t words) {
@@ -77,6 +82,9 @@ static inline size_t lk_panel_pitch(size_t words) {
 bool lk_can_multiply(lk_dtype dtype);
 bool lk_multiplies_with_amx(lk_dtype dtype);
 lk_panel_form lk_panel_form_of(lk_dtype dtype);
+
+/* In vectors; 0 for a value that is not in this build's form, or is deeper than `depth` needs. */
+size_t lk_pitch_of_panels(const lk_type *panels, int64_t depth);
 
 /* How a product is cut into blocks that stay in cache. c is row-major. */
 typedef struct lk_multiplier {

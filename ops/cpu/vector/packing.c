@@ -19,6 +19,9 @@ LK_INLINE lk_real load_across(lk_floats from, int64_t stride, size_t count, bool
   return (lk_real)((lk_bits)first >> 16 | (lk_bits)second);
 }
 
+/* Stored panels are not read before the next step. */
+typedef enum destination { ROWS, PANELS, STORED_PANELS } destination;
+
 /* LK_LANES lines by as many words, of which `lines` by `depth` elements exist. */
 typedef struct square {
   lk_floats corner;
@@ -28,7 +31,16 @@ typedef struct square {
   size_t pitch;
 } square;
 
-LK_INLINE void copy_square(square own, bool is_along, bool transposes) {
+/* Past the cache, which then need not read the line first. */
+LK_INLINE void stream(lk_real *to, lk_real values) {
+#if defined(__AVX512F__)
+  _mm512_stream_ps((float *)to, values);
+#else
+  *to = values;
+#endif
+}
+
+LK_INLINE void copy_square(square own, bool is_along, destination kind) {
   const size_t per_word = own.corner.is_bf16 ? 2 : 1;
   lk_real vectors[LK_LANES];
   LK_UNROLLED
@@ -40,14 +52,16 @@ LK_INLINE void copy_square(square own, bool is_along, bool transposes) {
       vectors[i] = load_across(lk_skip(own.corner, (int64_t)(i * per_word) * own.stride),
                                own.stride, own.lines, i * per_word + 1 < own.depth);
   }
-  if (transposes) lk_transpose_square(vectors);
+  if (is_along == (kind != ROWS)) lk_transpose_square(vectors);
   LK_UNROLLED
-  for (size_t i = 0; i < LK_LANES; i++)
-    own.to[i * own.pitch] = vectors[i];
+  for (size_t i = 0; i < LK_LANES; i++) {
+    if (kind == STORED_PANELS) stream(&own.to[i * own.pitch], vectors[i]);
+    if (kind != STORED_PANELS) own.to[i * own.pitch] = vectors[i];
+  }
 }
 
 /* Takes the squares in the order in which they lie in memory. */
-LK_INLINE void pack(lk_lines from, lk_real *to, size_t pitch, bool as_panels, bool is_along,
+LK_INLINE void pack(lk_lines from, lk_real *to, size_t pitch, destination kind, bool is_along,
                     bool is_bf16) {
   const size_t whole_depth = (size_t)LK_LANES * (is_bf16 ? 2 : 1);
   size_t down = lk_ceil_div(from.count, LK_LANES);
@@ -65,37 +79,64 @@ LK_INLINE void pack(lk_lines from, lk_real *to, size_t pitch, bool as_panels, bo
                     is_along ? from.stride : from.depth_stride,
                     to + y * LK_LANES * pitch + z,
                     pitch};
-      if (as_panels) {
+      if (kind != ROWS) {
         own.to = to + y / LK_PANEL_VECTORS * pitch + z * LK_PANEL + y % LK_PANEL_VECTORS;
         own.pitch = LK_PANEL_VECTORS;
       }
       if (own.lines == LK_LANES && own.depth == whole_depth) {
         copy_square((square){own.corner, LK_LANES, whole_depth, own.stride, own.to, own.pitch},
-                    is_along, is_along == as_panels);
+                    is_along, kind);
       } else {
-        copy_square(own, is_along, is_along == as_panels);
+        copy_square(own, is_along, kind);
       }
     }
   }
 }
 
-LK_INLINE void pack_any(const lk_lines *from, lk_real *to, size_t pitch, bool as_panels) {
+LK_INLINE void pack_any(const lk_lines *from, lk_real *to, size_t pitch, destination kind) {
   bool is_along = from->depth_stride == 1;
 #ifdef __AVX512BF16__
   if (from->start.is_bf16) {
-    if (is_along) pack(*from, to, pitch, as_panels, true, true);
-    if (!is_along) pack(*from, to, pitch, as_panels, false, true);
+    if (is_along) pack(*from, to, pitch, kind, true, true);
+    if (!is_along) pack(*from, to, pitch, kind, false, true);
     return;
   }
 #endif
-  if (is_along) pack(*from, to, pitch, as_panels, true, false);
-  if (!is_along) pack(*from, to, pitch, as_panels, false, false);
+  if (is_along) pack(*from, to, pitch, kind, true, false);
+  if (!is_along) pack(*from, to, pitch, kind, false, false);
 }
 
 void lk_pack_rows(const lk_lines *from, lk_real *to, size_t pitch) {
-  pack_any(from, to, pitch, false);
+  pack_any(from, to, pitch, ROWS);
 }
 
 void lk_pack_panels(const lk_lines *from, lk_real *to, size_t pitch) {
-  pack_any(from, to, pitch, true);
+  pack_any(from, to, pitch, PANELS);
+}
+
+static void store_panels(const lk_lines *from, lk_real *to, size_t pitch) {
+  pack_any(from, to, pitch, STORED_PANELS);
+#ifdef __AVX512F__
+  _mm_sfence(); /* Nothing else orders streaming stores. */
+#endif
+}
+
+void lk_pack_bands(const lk_bands *bands) {
+  lk_floats start = {(char *)bands->elements, bands->matrix.dtype == LK_BF16};
+  const int64_t *dims = bands->matrix.shape.dims;
+  size_t rows = lk_range_size(bands->rows);
+  size_t pitches[2];
+  for (int i = 0; i < 2; i++)
+    pitches[i] =
+        lk_round_up(lk_words_in((size_t)dims[i], start.is_bf16), LK_LANES) * LK_PANEL_VECTORS;
+  if (bands->panels[0]) {
+    size_t first = lk_words_in(bands->rows.begin, start.is_bf16) * LK_PANEL_VECTORS;
+    store_panels(&(lk_lines){start, (size_t)dims[1], rows, 1, dims[1]},
+                 (lk_real *)bands->panels[0] + first, pitches[0]);
+  }
+  if (bands->panels[1]) {
+    size_t first = bands->rows.begin / LK_PANEL * pitches[1];
+    store_panels(&(lk_lines){start, rows, (size_t)dims[1], dims[1], 1},
+                 (lk_real *)bands->panels[1] + first, pitches[1]);
+  }
 }

@@ -25,4 +25,6 @@ static const lk_cpu_entry *const files[] = {
     NULL,
 };
 
-const lk_vector_build LK_OF_BUILD(lk_vector_kernels) = {files, lk_panel_form_of};
+/* Storing panels pays only with vectors that fill a cache line, and so can go past the cache. */
+const lk_vector_build LK_OF_BUILD(lk_vector_kernels) = {files, lk_panel_form_of,
+                                                        LK_LANES == 16 ? lk_pack_bands : NULL};
