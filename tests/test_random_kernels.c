@@ -126,9 +126,9 @@ static lk_value three_by_three(draft *self) {
   int64_t inputs_per_group = 16 * size_up_to(self, 9 / attrs.groups);
   int64_t outputs = 16 * size_up_to(self, 160 / inputs_per_group / attrs.groups + 1) * attrs.groups;
   if (one_in(self, 4)) { /* Narrow groups, which are merged. */
-    inputs_per_group = 4 * between(self, 1, 2);
-    outputs = 16 * between(self, 1, 5);
-    attrs.groups = (int)(outputs / inputs_per_group);
+    inputs_per_group = 8;
+    attrs.groups = 2 * (int)between(self, 1, 5);
+    outputs = inputs_per_group * attrs.groups;
   }
   int64_t pixels = 100000 / LK_MAX(inputs_per_group, 16) / outputs;
   int stride = (int)between(self, 1, 2);

@@ -6,6 +6,7 @@
  * per channel of a group, with lane c ^ turn in place of lane c, and each turn is a tap of its own.
  */
 #include "ops/cpu/vector/tally.h"
+#include "ops/cpu/vector/winograd.h"
 
 #include <stdlib.h>
 
@@ -396,7 +397,7 @@ static lk_status prepare(const lk_cpu_request *request, lk_cpu_kernel *cpu) {
   kernel->out = node->input_count;
   const lk_shape *source = &lk_operand_info(request, kernel->source)->type.shape;
   const lk_shape *target = &lk_operand_info(request, of_filter ? 0 : kernel->out)->type.shape;
-  if (!is_narrow(&cpu->attrs, source, target)) return lk_no_kernel();
+  if (!is_narrow(&cpu->attrs, source, target) || lk_suits_winograd(request)) return lk_no_kernel();
 
   kernel->samples = (size_t)source->dims[0];
   kernel->channels = (size_t)source->dims[1];

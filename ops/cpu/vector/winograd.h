@@ -9,6 +9,7 @@
 #include "ops/cpu/vector/multiply.h"
 
 enum { LK_TAPS = 3, LK_FILTER_AREA = LK_TAPS * LK_TAPS, LK_MOST_POINTS = 5 };
+enum { LK_MERGED_WIDTH = 8 };
 
 /* What each point takes of `size` values along one axis. */
 typedef struct lk_transform {
@@ -57,14 +58,26 @@ typedef struct lk_conv_tiling {
   size_t down, across, rows; /* Tiles in an image, and rows of them in all samples. */
   size_t count;              /* Of tiles; for a filter's gradient in bf16, of pairs of them. */
   size_t groups;
+  bool is_merged;       /* Each of `groups` is two real ones, of LK_MERGED_WIDTH channels. */
+  size_t filter_inputs; /* A real group's input channels. */
   size_t tile_parts, channel_parts; /* The threads' grid over the tiles and the target's vectors. */
 } lk_conv_tiling;
 
 #define lk_tile_convolution LK_OF_BUILD(lk_tile_convolution)
+#define lk_suits_winograd LK_OF_BUILD(lk_suits_winograd)
 
 /* Returns false for a node that minimal filtering does not suit. That never depends on the batch,
  * so that a sample is rounded alike on any rank count. It sets the kernel's part count. */
 bool lk_tile_convolution(const lk_cpu_request *request, lk_cpu_kernel *cpu, lk_conv_tiling *out);
+bool lk_suits_winograd(const lk_cpu_request *request);
+
+/* Where the filter has the taps between an output channel and an input of its group, or -1. */
+LK_INLINE int64_t lk_taps_between(const lk_conv_tiling *tiling, size_t output, size_t input,
+                                  bool is_merged) {
+  if (is_merged && output / LK_MERGED_WIDTH % 2 != input / LK_MERGED_WIDTH) return -1;
+  if (is_merged) input %= LK_MERGED_WIDTH;
+  return (int64_t)((output * tiling->filter_inputs + input) * LK_FILTER_AREA);
+}
 
 static inline lk_range lk_tiles_of_part(const lk_conv_tiling *tiling, int part) {
   return lk_share(tiling->count, (size_t)part / tiling->channel_parts, tiling->tile_parts);

@@ -15,17 +15,19 @@ typedef struct filter_conv {
   size_t chunk, point_pitch, vector_pitch;
 
   size_t blocks;
+  size_t shares_in_output; /* 1, but merged groups have more blocks than fit there. */
 } filter_conv;
 
 static const filter_conv *conv_of(const lk_cpu_call *call) {
   return (const filter_conv *)call->kernel;
 }
 
-/* The first share of the tiles adds up in the output, and the others after the parts' room. */
+/* Each share of the tiles adds up after the parts' room, or in the output. */
 static float *blocks_of(const lk_cpu_call *call, size_t tile_part) {
-  if (tile_part == 0) return call->operands[OUT];
+  const filter_conv *kernel = conv_of(call);
+  if (tile_part < kernel->shares_in_output) return call->operands[OUT];
   return (float *)lk_part_room(call, call->kernel->parts) +
-         (tile_part - 1) * conv_of(call)->blocks * BLOCK;
+         (tile_part - kernel->shares_in_output) * kernel->blocks * BLOCK;
 }
 
 LK_INLINE void transform_tiles(const lk_cpu_call *call, const lk_scheme *scheme, int operand,
@@ -132,9 +134,13 @@ static lk_status join_blocks(const lk_cpu_call *call) {
   const filter_conv *kernel = conv_of(call);
   lk_floats out = lk_fp32(call->operands[OUT]);
   lk_range blocks = lk_part_of(call, kernel->blocks);
-  for (size_t start = blocks.begin * BLOCK; start < blocks.end * BLOCK; start += BLOCK) {
+  const lk_conv_tiling tiling = kernel->tiling;
+  for (size_t block = blocks.begin; block < blocks.end; block++) {
+    size_t start = block * BLOCK;
+    size_t output = block / kernel->per_group;
+    size_t input = block % kernel->per_group * LK_LANES;
     lk_real taps[LK_FILTER_AREA + LK_LANES] = {0};
-    for (size_t part = 0; part < kernel->tiling.tile_parts; part++) {
+    for (size_t part = 0; part < tiling.tile_parts; part++) {
       LK_UNROLLED
       for (size_t tap = 0; tap < LK_FILTER_AREA; tap++)
         taps[tap] += lk_load(lk_fp32(blocks_of(call, part)), start + tap * LK_LANES, LK_LANES);
@@ -143,9 +149,12 @@ static lk_status join_blocks(const lk_cpu_call *call) {
     for (size_t tap = 0; tap < LK_FILTER_AREA; tap += LK_LANES) {
       lk_transpose_square(taps + tap);
       LK_UNROLLED
-      for (size_t lane = 0; lane < LK_LANES; lane++)
-        lk_store(out, start + lane * LK_FILTER_AREA + tap, LK_MIN(LK_FILTER_AREA - tap, LK_LANES),
-                 taps[tap + lane]);
+      for (size_t lane = 0; lane < LK_LANES; lane++) {
+        int64_t first = lk_taps_between(&tiling, output, input + lane, tiling.is_merged);
+        if (first >= 0)
+          lk_store(out, (size_t)first + tap, LK_MIN(LK_FILTER_AREA - tap, LK_LANES),
+                   taps[tap + lane]);
+      }
     }
   }
   return LK_OK;
@@ -166,10 +175,12 @@ static lk_status prepare(const lk_cpu_request *request, lk_cpu_kernel *cpu) {
   kernel->vector_pitch = points * points * kernel->point_pitch;
 
   kernel->blocks = tiling->target.channels * kernel->per_group;
+  kernel->shares_in_output = !tiling->is_merged;
   size_t room = (kernel->per_group + target_vectors) * kernel->vector_pitch;
   cpu->part_bytes = lk_round_up(room * sizeof(lk_real), LK_ALIGNMENT);
-  cpu->base.workspace_bytes = (size_t)cpu->parts * cpu->part_bytes +
-                              (tiling->tile_parts - 1) * kernel->blocks * BLOCK * sizeof(float);
+  cpu->base.workspace_bytes =
+      (size_t)cpu->parts * cpu->part_bytes +
+      (tiling->tile_parts - kernel->shares_in_output) * kernel->blocks * BLOCK * sizeof(float);
   cpu->run = sum_tiles;
   cpu->run_next = join_blocks;
   return LK_OK;

@@ -31,21 +31,25 @@ static lk_real *filter_points(const lk_cpu_call *call) {
 
 /* The points of the filters between a source channel and a vector of target channels. */
 LK_INLINE void load_filter(const image_conv *kernel, const lk_scheme *scheme, lk_floats filter,
-                           size_t vector, size_t channel, lk_square out) {
-  size_t first = vector * LK_LANES * kernel->depth + channel;
-  size_t lane_pitch = kernel->depth;
+                           size_t vector, size_t channel, bool is_merged, lk_square out) {
+  size_t output = vector * LK_LANES;
+  size_t input = channel;
+  size_t output_step = !kernel->is_transposed;
   if (kernel->is_transposed) {
-    size_t row = vector / kernel->per_group * kernel->depth + channel;
-    first = (row * kernel->per_group + vector % kernel->per_group) * LK_LANES;
-    lane_pitch = 1;
+    output = vector / kernel->per_group * kernel->depth + channel;
+    input = vector % kernel->per_group * LK_LANES;
   }
   lk_real taps[LK_FILTER_AREA + LK_LANES];
   LK_UNROLLED
   for (size_t tap = 0; tap < LK_FILTER_AREA; tap += LK_LANES) {
     LK_UNROLLED
-    for (size_t lane = 0; lane < LK_LANES; lane++)
-      taps[tap + lane] = lk_load(filter, (first + lane * lane_pitch) * LK_FILTER_AREA + tap,
-                                 LK_MIN(LK_FILTER_AREA - tap, LK_LANES));
+    for (size_t lane = 0; lane < LK_LANES; lane++) {
+      int64_t first = lk_taps_between(&kernel->tiling, output + lane * output_step,
+                                      input + lane * (1 - output_step), is_merged);
+      size_t count = LK_MIN(LK_FILTER_AREA - tap, LK_LANES);
+      taps[tap + lane] =
+          is_merged && first < 0 ? lk_splat(0) : lk_load(filter, (size_t)first + tap, count);
+    }
     lk_transpose_square(taps + tap);
   }
   LK_EACH_CELL(LK_TAPS, LK_TAPS, {
@@ -64,8 +68,13 @@ LK_INLINE void transform_filter_by(const lk_cpu_call *call, const lk_scheme *sch
     lk_real *to = filter_points(call) + vector * kernel.vector_pitch;
     for (size_t word = 0; word < kernel.words; word++) {
       lk_square points[2];
-      for (size_t i = 0; i < per_word; i++)
-        load_filter(&kernel, scheme, filter, vector, word * per_word + i, points[i]);
+      for (size_t i = 0; i < per_word; i++) {
+        size_t channel = word * per_word + i;
+        if (kernel.tiling.is_merged)
+          load_filter(&kernel, scheme, filter, vector, channel, true, points[i]);
+        if (!kernel.tiling.is_merged)
+          load_filter(&kernel, scheme, filter, vector, channel, false, points[i]);
+      }
       LK_EACH_CELL(scheme->points, scheme->points, {
         to[(y * scheme->points + x) * (kernel.words + 1) + word] =
             lk_as_words(points[0][y][x], points[per_word - 1][y][x], is_bf16);

@@ -2,7 +2,7 @@
 #include "ops/cpu/vector/winograd.h"
 
 /* With fewer channels in a group, the transforms cost more than they save. */
-enum { LEAST_CHANNELS = 16, LEAST_SIDE = 4 };
+enum { LEAST_CHANNELS = 2 * LK_MERGED_WIDTH, LEAST_SIDE = 4 };
 
 /* Threads share out the target's channels too, while each keeps this many: all of them then
  * transform the same patches. */
@@ -22,6 +22,15 @@ static bool image_suits(const lk_tiled_image *image, size_t groups) {
   size_t channels = image->channels / groups;
   return channels >= LEAST_CHANNELS && channels % LK_LANES == 0 &&
          LK_MIN(image->sizes[0], image->sizes[1]) >= LEAST_SIDE;
+}
+
+/* Two groups of half the least width, with zeros between them, take half the time of narrow_conv.c.
+ * Four of a quarter gain nothing. */
+static void merge_groups(lk_conv_tiling *tiling) {
+  size_t channels = tiling->source.channels;
+  tiling->is_merged = channels == tiling->target.channels && tiling->groups % 2 == 0 &&
+                      channels == tiling->groups * LK_MERGED_WIDTH;
+  if (tiling->is_merged) tiling->groups /= 2;
 }
 
 /* Sets the origins, and returns the number of tiles along the axis. */
@@ -59,6 +68,8 @@ bool lk_tile_convolution(const lk_cpu_request *request, lk_cpu_kernel *cpu, lk_c
                           .source = image_of(&source->shape),
                           .target = image_of(&target->shape),
                           .groups = (size_t)cpu->attrs.groups};
+  out->filter_inputs = (is_transposed ? out->target.channels : out->source.channels) / out->groups;
+  merge_groups(out);
   if (!window_suits(window) || !lk_can_multiply(source->dtype) ||
       lk_multiplies_with_amx(source->dtype) || !image_suits(&out->source, out->groups) ||
       !image_suits(&out->target, out->groups))
@@ -77,4 +88,9 @@ bool lk_tile_convolution(const lk_cpu_request *request, lk_cpu_kernel *cpu, lk_c
   share_out(out, (size_t)cpu->parts, of_filter);
   cpu->parts = (int)(out->tile_parts * out->channel_parts);
   return true;
+}
+
+bool lk_suits_winograd(const lk_cpu_request *request) {
+  lk_conv_tiling unused;
+  return lk_tile_convolution(request, &(lk_cpu_kernel){.attrs = request->node->attrs}, &unused);
 }
