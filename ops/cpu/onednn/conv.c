@@ -2,10 +2,13 @@
  * layout of its choice, so each launch repacks it, or its gradient, through the workspace. */
 #include "ops/cpu/onednn/primitive.h"
 
+#include <string.h>
+
 typedef struct conv {
   lk_cpu_kernel cpu;
   lk_primitive main, repack;
   size_t packed_bytes, out_bytes;
+  size_t bias_at, bias_bytes;                    /* Room in the workspace. */
   int bias_operand, addend_operand, out_operand; /* 0 for an operand that is absent. */
 } conv;
 
@@ -69,8 +72,10 @@ static lk_status create_primitives(const lk_draft *draft, conv *kernel, const in
   lk_status status =
       create_repack(&repack, kernel, unpacks ? packed : plain, unpacks ? plain : packed);
   lk_draft_end(&repack);
-  kernel->cpu.base.workspace_bytes =
+  kernel->bias_at =
       kernel->packed_bytes + LK_MAX(kernel->main.scratch_bytes, kernel->repack.scratch_bytes);
+  kernel->cpu.base.workspace_bytes =
+      kernel->bias_at + lk_round_up(kernel->bias_bytes, LK_ALIGNMENT);
   kernel->cpu.base.is_slow = kernel->main.is_reference;
   return status;
 }
@@ -102,6 +107,14 @@ static lk_status create_image_op(lk_draft *draft, const lk_cpu_request *request,
   return create_primitives(draft, kernel, ids, plain);
 }
 
+/* oneDNN's SSE4.1 kernel faults on a bias that is not aligned, as a slice may be. */
+static void *aligned_bias(const lk_cpu_call *call) {
+  const conv *kernel = (const conv *)call->kernel;
+  void *bias = kernel->bias_operand ? call->operands[kernel->bias_operand] : NULL;
+  if (!bias || (uintptr_t)bias % LK_ALIGNMENT == 0) return bias;
+  return memcpy(call->workspace + kernel->bias_at, bias, kernel->bias_bytes);
+}
+
 static lk_status run_image_op(const lk_cpu_call *call) {
   const conv *kernel = (const conv *)call->kernel;
   void *const *operands = call->operands;
@@ -112,8 +125,7 @@ static lk_status run_image_op(const lk_cpu_call *call) {
     lk_start_from_addend(operands[kernel->addend_operand], out, kernel->out_bytes);
   LK_TRY(lk_primitive_run(&kernel->repack, 0, (void *[]){operands[1], packed}, scratch));
   return lk_primitive_run(&kernel->main, 0,
-                          (void *[]){operands[0], out, packed, operands[kernel->bias_operand]},
-                          scratch);
+                          (void *[]){operands[0], out, packed, aligned_bias(call)}, scratch);
 }
 
 static lk_status create_filter_grad(lk_draft *draft, const lk_cpu_request *request, conv *kernel) {
@@ -172,6 +184,8 @@ static lk_status prepare(const lk_cpu_request *request, lk_cpu_kernel *cpu) {
   kernel->addend_operand = lk_if_present(node, node->op->addend_input);
   kernel->out_operand = node->input_count;
   kernel->out_bytes = lk_type_bytes(&lk_operand_info(request, kernel->out_operand)->type);
+  if (kernel->bias_operand)
+    kernel->bias_bytes = lk_type_bytes(&lk_operand_info(request, kernel->bias_operand)->type);
 
   lk_draft draft;
   lk_draft_begin(&draft, request->target->device.threads, kernel->addend_operand);
