@@ -71,7 +71,7 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   add_executable(test_amx test_random_kernels.c amx_emulator.c)
   target_link_libraries(test_amx PRIVATE test_support)
   target_link_options(test_amx PRIVATE LINKER:--wrap=lk_cpu_has_amx)
-  foreach(family product attention)
+  foreach(family product attention convolution)
     add_lockstep_test(test_amx_${family} test_amx CMOCKA_TEST_FILTER=*${family})
     set_tests_properties(test_amx_${family} PROPERTIES SKIP_RETURN_CODE 77)
   endforeach()
@@ -79,8 +79,13 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   foreach(limit SSE41 AVX2 AVX512_CORE)
     add_lockstep_test(test_ops_${limit} test_ops ONEDNN_MAX_CPU_ISA=${limit})
   endforeach()
-  add_lockstep_test(test_random_convolutions_AVX2 test_random_kernels ONEDNN_MAX_CPU_ISA=AVX2
-    CMOCKA_TEST_FILTER=*three_by_three)
+  foreach(limit SSE41 AVX2)
+    add_lockstep_test(test_random_convolutions_${limit} test_random_kernels
+      ONEDNN_MAX_CPU_ISA=${limit} CMOCKA_TEST_FILTER=*three_by_three)
+  endforeach()
+  # A processor with AMX would otherwise never run the kernels for bf16 on vectors.
+  add_lockstep_test(test_random_kernels_AVX512_CORE_BF16 test_random_kernels
+    ONEDNN_MAX_CPU_ISA=AVX512_CORE_BF16)
 endif()
 
 add_test(NAME two_towers

@@ -14,11 +14,23 @@
 enum { TILES = 8, ROWS = 16, WORDS = 16, ROW_BYTES = 4 * WORDS, SKIPPED = 77 };
 
 /* The opcode, and then the prefix that the instruction implies: none, 66, F3 or F2. */
-enum { CONFIGURE = 0x490, ZERO = 0x493, STORE = 0x4B2, LOAD = 0x4B3, DOT_PRODUCTS = 0x5C2 };
+enum {
+  CONFIGURE = 0x490,
+  ZERO = 0x493,
+  LOAD_ONCE = 0x4B1,
+  STORE = 0x4B2,
+  LOAD = 0x4B3,
+  DOT_PRODUCTS = 0x5C2
+};
 
 typedef uint32_t tile[ROWS][WORDS];
 
 static _Thread_local tile tiles[TILES];
+static _Thread_local struct {
+  uint8_t palette, start_row, reserved[14];
+  uint16_t row_bytes[16];
+  uint8_t rows[16];
+} layout;
 static _Thread_local bool is_configured;
 static atomic_bool has_multiplied;
 
@@ -78,15 +90,16 @@ static instruction decode(const greg_t *registers) {
   return out;
 }
 
-/* Only whole tiles are emulated. */
-static void configure(const char *layout) {
-  enum { WIDTHS_AT = 16, HEIGHTS_AT = 48 };
-  uint8_t whole[64] = {1};
-  for (int i = 0; i < TILES; i++) {
-    whole[WIDTHS_AT + 2 * i] = ROW_BYTES;
-    whole[HEIGHTS_AT + i] = ROWS;
-  }
-  require(memcmp(layout, whole, sizeof whole) == 0, "the layout is not one of eight whole tiles");
+static void configure(const char *from) {
+  static const uint8_t zeros[sizeof layout.reserved];
+  memcpy(&layout, from, sizeof layout);
+  require(layout.palette == 1 && layout.start_row == 0 &&
+              memcmp(layout.reserved, zeros, sizeof zeros) == 0,
+          "the layout is not of the first palette");
+  for (int i = 0; i < (int)LK_COUNT(layout.rows); i++)
+    require(layout.rows[i] <= (i < TILES ? ROWS : 0) &&
+                layout.row_bytes[i] <= (layout.rows[i] ? ROW_BYTES : 0),
+            "a tile is too large");
   memset(tiles, 0, sizeof tiles);
 }
 
@@ -97,15 +110,19 @@ static float half_of(uint32_t word, int half) {
   return value;
 }
 
-static void add_dot_products(tile sums, tile a, tile b) {
+static void add_dot_products(int sums, int a, int b) {
   require(sums != a && sums != b && a != b, "a product names one tile twice");
-  for (int row = 0; row < ROWS; row++) {
+  require(layout.rows[sums] == layout.rows[a] && layout.row_bytes[sums] == layout.row_bytes[b] &&
+              layout.row_bytes[a] == 4 * layout.rows[b],
+          "a product's tiles do not fit each other");
+  for (int row = 0; row < layout.rows[sums]; row++) {
     float line[WORDS];
-    memcpy(line, sums[row], sizeof line);
-    for (int k = 0; k < 2 * WORDS; k++)
+    memcpy(line, tiles[sums][row], sizeof line);
+    for (int k = 0; k < 2 * layout.rows[b]; k++)
       for (int column = 0; column < WORDS; column++)
-        line[column] += half_of(a[row][k / 2], k % 2) * half_of(b[k / 2][column], k % 2);
-    memcpy(sums[row], line, sizeof line);
+        line[column] +=
+            half_of(tiles[a][row][k / 2], k % 2) * half_of(tiles[b][k / 2][column], k % 2);
+    memcpy(tiles[sums][row], line, layout.row_bytes[sums]);
   }
   has_multiplied = true;
 }
@@ -123,17 +140,19 @@ static void emulate(int signal_number, siginfo_t *info, void *context) {
     memset(tiles[own.first], 0, sizeof(tile));
     break;
   case LOAD:
+  case LOAD_ONCE:
   case STORE:
     require(own.has_memory, "a load or store has no address");
-    for (int row = 0; own.has_memory && row < ROWS; row++) {
+    for (int row = 0; own.has_memory && row < layout.rows[own.first]; row++) {
       char *memory = own.address + row * own.stride;
-      if (own.operation == LOAD) memcpy(tiles[own.first][row], memory, ROW_BYTES);
-      if (own.operation == STORE) memcpy(memory, tiles[own.first][row], ROW_BYTES);
+      size_t bytes = layout.row_bytes[own.first];
+      if (own.operation != STORE) memcpy(tiles[own.first][row], memory, bytes);
+      if (own.operation == STORE) memcpy(memory, tiles[own.first][row], bytes);
     }
     break;
   default:
     require(own.operation == DOT_PRODUCTS, "an instruction is not emulated");
-    add_dot_products(tiles[own.first], tiles[own.second], tiles[own.third]);
+    add_dot_products(own.first, own.second, own.third);
   }
   registers[REG_RIP] += own.length;
 }

@@ -97,12 +97,13 @@ static lk_value product(draft *self) {
   return perhaps_with_addend(self, biased);
 }
 
-static lk_value grouped_convolution(draft *self) {
-  int64_t group = (int64_t)1 << between(self, 0, 3);
-  lk_attrs attrs = {.groups = (int)between(self, 2, 40 / group)};
-  int64_t channels = group * attrs.groups;
-  lk_shape image = LK_SHAPE(between(self, 1, 3), channels, 0, 0);
-  lk_shape filter = LK_SHAPE(channels, group, 0, 0);
+/* With any window, on an image with up to `longest` pixels a side beyond the least. */
+static lk_value convolution_of(draft *self, int groups, int64_t inputs_per_group,
+                               int64_t outputs_per_group, int64_t longest) {
+  lk_attrs attrs = {.groups = groups};
+  int64_t channels = outputs_per_group * groups;
+  lk_shape image = LK_SHAPE(between(self, 1, 3), inputs_per_group * groups, 0, 0);
+  lk_shape filter = LK_SHAPE(channels, inputs_per_group, 0, 0);
   for (int i = 0; i < 2; i++) {
     lk_window *window = &attrs.window;
     filter.dims[2 + i] = between(self, 1, 5);
@@ -112,12 +113,24 @@ static lk_value grouped_convolution(draft *self) {
     window->pad_after[i] = (int)between(self, 0, 4);
     int64_t least = (filter.dims[2 + i] - 1) * window->dilation[i] - window->pad_before[i] -
                     window->pad_after[i];
-    image.dims[2 + i] = LK_MAX(least, 0) + size_up_to(self, 36 / group + 8);
+    image.dims[2 + i] = LK_MAX(least, 0) + size_up_to(self, longest);
   }
   lk_value inputs[3] = {floats(self, image)};
   inputs[1] = floats(self, filter);
   if (one_in(self, 2)) inputs[2] = floats(self, LK_SHAPE(channels));
   return perhaps_with_addend(self, lk_emit(self->g, &lk_op_conv, &attrs, 3, inputs));
+}
+
+static lk_value grouped_convolution(draft *self) {
+  int64_t group = (int64_t)1 << between(self, 0, 3);
+  return convolution_of(self, (int)between(self, 2, 40 / group), group, group, 36 / group + 8);
+}
+
+static lk_value any_convolution(draft *self) {
+  int groups = one_in(self, 3) ? (int)between(self, 2, 6) : 1;
+  int64_t inputs = size_up_to(self, 80 / groups);
+  int64_t outputs = between(self, 1, LK_MIN(800 / inputs, 80) / groups);
+  return convolution_of(self, groups, inputs, outputs, 16);
 }
 
 /* Mostly of the sizes that minimal filtering takes. */
@@ -357,8 +370,9 @@ int main(void) {
                                      FAMILY(batch_norm),     FAMILY(lookup),
                                      FAMILY(top_k),          FAMILY(recurrence)};
   /* On a GPU these are made of kernels that the others check. */
-  const struct CMUnitTest on_cpu[] = {FAMILY(sum_of_chain), FAMILY(extreme_of_chain),
-                                      FAMILY(product_of_axes), FAMILY(pad), FAMILY(moments)};
+  const struct CMUnitTest on_cpu[] = {FAMILY(sum_of_chain),    FAMILY(extreme_of_chain),
+                                      FAMILY(product_of_axes), FAMILY(pad),
+                                      FAMILY(moments),         FAMILY(any_convolution)};
   int failures = cmocka_run_group_tests(tests, NULL, NULL);
   return failures + (tests_on_gpu() ? 0 : cmocka_run_group_tests(on_cpu, NULL, NULL));
 }

@@ -1,107 +1,198 @@
-/* A block of a bf16 product on AMX's tile registers. Each of the eight holds 16 rows of 64 bytes:
- * 0 to 3 a square of sums, 4 and 5 words of a's rows, and 6 and 7 words of b's columns, which a
- * panel already has in the order that the instruction wants.
- *
- * Linux grants a process these registers on request. oneDNN asks before it reports AMX. */
+/* A block of a bf16 product on AMX. A strip of a stays in the first-level cache, and the panels
+ * pass by. The vector units have little to do meanwhile, so between the steps of one square they
+ * finish the square before it, and ask for what the next strip and the next block will touch. */
 #include "ops/cpu/vector/multiply_block.h"
+#include "ops/cpu/vector/tally.h"
 
 #ifdef __AMX_BF16__
 
-enum { HALF = LK_AMX_SIDE / 2, PANEL_ROW_BYTES = LK_PANEL_VECTORS * sizeof(lk_real) };
-enum { PREFETCHES_PER_STEP = 4 };
+/* ---- Prefetching ---- */
 
-static const struct {
-  uint8_t palette, start_row, reserved[14];
-  uint16_t row_bytes[16];
-  uint8_t rows[16];
-} layout = {.palette = 1,
-            .row_bytes = {64, 64, 64, 64, 64, 64, 64, 64},
-            .rows = {16, 16, 16, 16, 16, 16, 16, 16}};
+enum { SPARE_LINES_PER_STEP = 4 };
+enum { NEXT_A, NEXT_ADDEND, NEXT_OUT, NEXT_BLOCK, FETCHES = NEXT_BLOCK + 2 };
 
-static void load_sums(lk_grid from) {
-  int64_t pitch = from.pitch * (int64_t)sizeof(float);
-  _tile_loadd(0, from.start.data, pitch);
-  _tile_loadd(1, lk_moved(from, 0, HALF).start.data, pitch);
-  _tile_loadd(2, lk_moved(from, HALF, 0).start.data, pitch);
-  _tile_loadd(3, lk_moved(from, HALF, HALF).start.data, pitch);
+static lk_lookahead rows_ahead(lk_grid grid, size_t row, size_t rows, size_t columns) {
+  if (!grid.start.data) return (lk_lookahead){0};
+  size_t size = grid.start.is_bf16 ? 2 : 4;
+  return (lk_lookahead){lk_moved(grid, row, 0).start.data, 0, columns * size, rows,
+                        grid.pitch * (int64_t)size};
 }
 
-static void clear_sums(void) {
-  _tile_zero(0);
-  _tile_zero(1);
-  _tile_zero(2);
-  _tile_zero(3);
+/* Lists what to ask for during the strip from `row`, evenly over its steps. */
+static lk_fetcher plan_fetches(const lk_block *block, size_t row, lk_lookahead *ahead,
+                               lk_lookahead *list) {
+  memset(list, 0, FETCHES * sizeof *list);
+  size_t next = row + LK_AMX_SIDE;
+  if (next < block->rows && block->is_cold) {
+    size_t rows = LK_MIN(block->rows - next, LK_AMX_SIDE);
+    if (block->edge)
+      list[NEXT_A] = (lk_lookahead){block->a + next * block->a_pitch, 0,
+                                    block->words * sizeof(float), rows, (int64_t)block->a_pitch};
+    if (block->addend.start.data != block->out.start.data)
+      list[NEXT_ADDEND] = rows_ahead(block->addend, next, rows, block->columns);
+    if (!block->streams) list[NEXT_OUT] = rows_ahead(block->out, next, rows, block->columns);
+  }
+  /* What memory cannot bring meanwhile would only hold the tiles up. */
+  size_t steps = lk_ceil_div(block->columns, LK_AMX_SIDE) * lk_ceil_div(block->words, LK_TILE_SIDE);
+  size_t spare = steps * SPARE_LINES_PER_STEP * LK_LINE;
+  for (int i = 0; i < 2; i++) {
+    size_t turns = LK_MAX(lk_ceil_div(block->rows - row, LK_AMX_SIDE),
+                          ahead[i].runs * ahead[i].run_bytes / spare);
+    list[NEXT_BLOCK + i] = lk_take_share(&ahead[i], turns);
+  }
+  return lk_fetcher_of(list, FETCHES, steps);
 }
 
-static void store_sums(lk_grid to) {
-  int64_t pitch = to.pitch * (int64_t)sizeof(float);
-  _tile_stored(0, to.start.data, pitch);
-  _tile_stored(1, lk_moved(to, 0, HALF).start.data, pitch);
-  _tile_stored(2, lk_moved(to, HALF, 0).start.data, pitch);
-  _tile_stored(3, lk_moved(to, HALF, HALF).start.data, pitch);
+/* ---- Finishing a square ---- */
+
+/* The rows of a square that are not stored yet. */
+typedef struct unfinished {
+  const lk_real *sums;
+  size_t rows;
+  __mmask32 columns;
+  lk_real bias[2];
+  char *addend, *out;
+} unfinished;
+
+/* How all of a block's squares are finished. The first three are constants. */
+typedef struct finishing {
+  bool is_bf16, streams, has_addend, addend_is_bf16;
+  int64_t addend_pitch, out_pitch; /* In bytes. */
+} finishing;
+
+LK_INLINE lk_real half_row(const char *row, size_t half, __mmask32 columns, bool is_bf16) {
+  __mmask16 lanes = (__mmask16)(columns >> half * LK_LANES);
+  if (!is_bf16) return _mm512_maskz_loadu_ps(lanes, row + half * sizeof(lk_real));
+  __m256i halves = _mm256_maskz_loadu_epi16(lanes, row + half * sizeof(lk_halves));
+  return (lk_real)_mm512_slli_epi32(_mm512_cvtepu16_epi32(halves), 16);
 }
 
-/* Packing fills up to whole registers. Where a square has no second half, the first is repeated. */
-static void add_products(const lk_block *square) {
-  const char *lower = square->a + (square->rows > HALF ? HALF * square->a_pitch : 0);
-  const lk_real *right = square->panel + (square->columns > HALF);
-  for (size_t word = 0; word < square->words; word += HALF) {
-    _tile_loadd(4, square->a + word * sizeof(float), square->a_pitch);
-    _tile_loadd(6, square->panel + word * LK_PANEL_VECTORS, PANEL_ROW_BYTES);
-    _tile_dpbf16ps(0, 4, 6);
-    _tile_loadd(7, right + word * LK_PANEL_VECTORS, PANEL_ROW_BYTES);
-    _tile_dpbf16ps(1, 4, 7);
-    _tile_loadd(5, lower + word * sizeof(float), square->a_pitch);
-    _tile_dpbf16ps(2, 5, 6);
-    _tile_dpbf16ps(3, 5, 7);
-    for (int i = 0; i < PREFETCHES_PER_STEP; i++)
-      lk_look_ahead(square->ahead);
+LK_INLINE void finish_rows(unfinished *own, size_t most, finishing how) {
+  size_t count = LK_MIN(own->rows, most);
+  own->rows -= count;
+  for (size_t row = 0; row < count; row++) {
+    lk_real left = own->sums[0] + own->bias[0];
+    lk_real right = own->sums[1] + own->bias[1];
+    if (how.has_addend) {
+      left += half_row(own->addend, 0, own->columns, how.addend_is_bf16);
+      right += half_row(own->addend, 1, own->columns, how.addend_is_bf16);
+      own->addend += how.addend_pitch;
+    }
+    float *floats = (float *)own->out;
+    if (how.is_bf16) {
+      _mm512_mask_storeu_epi16(own->out, own->columns, (__m512i)_mm512_cvtne2ps_pbh(right, left));
+    } else if (how.streams) {
+      _mm512_stream_ps(floats, left);
+      if (own->columns >> LK_LANES) _mm512_stream_ps(floats + LK_LANES, right);
+    } else {
+      _mm512_mask_storeu_ps(floats, (__mmask16)own->columns, left);
+      _mm512_mask_storeu_ps(floats + LK_LANES, (__mmask16)(own->columns >> LK_LANES), right);
+    }
+    own->sums += 2;
+    own->out += how.out_pitch;
   }
 }
 
-/* For a square at an edge, with a bias, or in bf16. */
-static void finish_by_vectors(const lk_block *square) {
-  _Alignas(lk_real) float sums[LK_AMX_SIDE][LK_AMX_SIDE];
-  store_sums((lk_grid){{(char *)sums, false}, LK_AMX_SIDE});
-  for (size_t row = 0; row < square->rows; row++) {
-    lk_floats addend = lk_moved(square->addend, row, 0).start;
-    LK_EACH_VECTOR(square->columns, {
-      lk_real sum = lk_load(lk_fp32(sums[row]), i, n);
-      if (square->bias) sum += lk_load(lk_fp32(square->bias), i, n);
-      if (addend.data) sum += lk_load(addend, i, n);
-      lk_store(lk_moved(square->out, row, 0).start, i, n, sum);
-    });
+LK_INLINE unfinished square_at(const lk_block *block, size_t row, size_t column, const void *sums) {
+  size_t columns = LK_MIN(block->columns - column, LK_AMX_SIDE);
+  unfinished own = {.sums = sums,
+                    .rows = LK_MIN(block->rows - row, LK_AMX_SIDE),
+                    .columns = (__mmask32)((1ULL << columns) - 1),
+                    .addend = lk_moved(block->addend, row, column).start.data,
+                    .out = lk_moved(block->out, row, column).start.data};
+  for (size_t half = 0; block->bias && half < 2; half++)
+    own.bias[half] = half_row((const char *)(block->bias + column), half, own.columns, false);
+  return own;
+}
+
+/* ---- Strips ---- */
+
+/* Tiles take whole rows, so a ragged strip is copied where there is room after it. */
+static lk_tile_pair strip_at(const lk_block *block, size_t row) {
+  size_t rows = LK_MIN(block->rows - row, LK_AMX_SIDE);
+  lk_tile_pair strip = {block->a + row * block->a_pitch, 0, block->a_pitch};
+  if (block->edge && rows % LK_TILE_SIDE) {
+    size_t vectors = block->words / LK_LANES;
+    lk_lines lines = {
+        {(char *)strip.first, true}, rows, 2 * block->words, (int64_t)strip.pitch / 2, 1};
+    lk_pack_rows(&lines, block->edge, vectors);
+    strip = (lk_tile_pair){(const char *)block->edge, 0, vectors * sizeof(lk_real)};
+  }
+  if (rows > LK_TILE_SIDE) strip.second = LK_TILE_SIDE * strip.pitch;
+  return strip;
+}
+
+LK_INLINE void multiply_strip(const lk_block *block, size_t row, lk_fetcher fetches, float *sums,
+                              unfinished *before, finishing how) {
+  const lk_tile_pair strip = strip_at(block, row);
+  const size_t steps = lk_ceil_div(block->words, LK_TILE_SIDE);
+  const size_t rows_per_step = lk_ceil_div(LK_AMX_SIDE, steps);
+  /* Whole squares in fp32 need no vectors. */
+  const bool is_direct = !how.is_bf16 && !how.streams && !block->bias && !how.addend_is_bf16 &&
+                         row + LK_AMX_SIDE <= block->rows;
+  for (size_t column = 0; column < block->columns; column += LK_AMX_SIDE) {
+    bool is_whole = is_direct && column + LK_AMX_SIDE <= block->columns;
+    if (is_whole && how.has_addend) {
+      lk_load_square((float *)lk_moved(block->addend, row, column).start.data,
+                     (size_t)block->addend.pitch);
+    } else {
+      lk_clear_sums();
+    }
+    lk_tile_pair a = strip;
+    lk_tile_pair b = {(const char *)(block->panel + column / LK_TILE_SIDE * block->panel_pitch), 0,
+                      LK_TILE_ROW_BYTES};
+    if (column + LK_TILE_SIDE < block->columns) b.second = block->panel_pitch * sizeof(lk_real);
+    for (size_t step = 0; step < steps; step++) {
+      lk_add_to_square(a, b, true);
+      a.first += LK_TILE_ROW_BYTES;
+      b.first += LK_TILE_BYTES;
+      lk_fetch_some(&fetches);
+      finish_rows(before, rows_per_step, how);
+    }
+    if (is_whole) {
+      lk_store_square((float *)lk_moved(block->out, row, column).start.data,
+                      (size_t)block->out.pitch);
+    } else {
+      lk_store_square(sums, LK_AMX_SIDE);
+      *before = square_at(block, row, column, sums);
+    }
   }
 }
 
-static void multiply_square(const lk_block *square) {
-  const lk_floats *addend = &square->addend.start;
-  bool is_direct = square->rows == LK_AMX_SIDE && square->columns == LK_AMX_SIDE && !square->bias &&
-                   !square->out.start.is_bf16 && !(addend->data && addend->is_bf16);
-  if (is_direct && addend->data) {
-    load_sums(square->addend);
-  } else {
-    clear_sums();
-  }
-  add_products(square);
-  if (is_direct) {
-    store_sums(square->out);
-  } else {
-    finish_by_vectors(square);
+LK_INLINE void multiply_strips(const lk_block *whole, lk_lookahead *ahead, finishing how) {
+  const lk_block block = *whole; /* No store can change a copy. */
+  _Alignas(lk_real) float sums[LK_AMX_SIDE * LK_AMX_SIDE];
+  how.addend_is_bf16 = how.has_addend && block.addend.start.is_bf16;
+  how.addend_pitch = block.addend.pitch * (how.addend_is_bf16 ? 2 : 4);
+  how.out_pitch = block.out.pitch * (how.is_bf16 ? 2 : 4);
+  unfinished before = {0};
+  size_t tallied = 0;
+  for (size_t row = 0; row < block.rows; row += LK_AMX_SIDE) {
+    lk_lookahead list[FETCHES];
+    multiply_strip(&block, row, plan_fetches(whole, row, ahead, list), sums, &before, how);
+    size_t done = LK_MIN(row + LK_AMX_SIDE, block.rows);
+    bool tallies = block.totals && (done == block.rows || done - tallied >= LK_TALLY_PIXELS);
+    if (tallies || done == block.rows) finish_rows(&before, LK_AMX_SIDE, how);
+    if (!tallies) continue;
+    lk_tally(block.totals, lk_moved(block.out, tallied, 0).start, (size_t)block.out.pitch,
+             done - tallied, block.columns);
+    tallied = done;
   }
 }
 
 void lk_multiply_with_amx(const lk_block *block, lk_lookahead *ahead) {
-  __asm__ volatile("" ::: "memory"); /* GCC does not know that a tile's load reads memory. */
-  _tile_loadconfig(&layout);
-  for (size_t row = 0; row < block->rows; row += LK_AMX_SIDE) {
-    for (size_t column = 0; column < block->columns; column += LK_AMX_SIDE) {
-      lk_block square = lk_part_of_block(block, row, column, LK_AMX_SIDE, LK_AMX_SIDE);
-      square.ahead = ahead[0].runs ? &ahead[0] : &ahead[1];
-      multiply_square(&square);
-    }
+  bool is_bf16 = block->out.start.is_bf16;
+  if (block->addend.start.data) {
+    if (is_bf16) multiply_strips(block, ahead, (finishing){.is_bf16 = true, .has_addend = true});
+    if (!is_bf16) multiply_strips(block, ahead, (finishing){.has_addend = true});
+  } else if (is_bf16) {
+    multiply_strips(block, ahead, (finishing){.is_bf16 = true});
+  } else if (block->streams) {
+    multiply_strips(block, ahead, (finishing){.streams = true});
+    _mm_sfence(); /* Nothing else orders streaming stores. */
+  } else {
+    multiply_strips(block, ahead, (finishing){0});
   }
-  _tile_release();
 }
 
 #endif

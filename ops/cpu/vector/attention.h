@@ -86,7 +86,7 @@ static inline lk_lines shared_operand(const attention *kernel, int product, char
 }
 
 static inline size_t panel_pitch_of(lk_lines lines) {
-  return lk_panel_pitch(lk_words_in(lines.depth, lines.start.is_bf16));
+  return lk_panel_pitch(lk_words_in(lines.depth, lines.start.is_bf16), lines.start.is_bf16);
 }
 
 #define lk_run_attention LK_OF_BUILD(lk_run_attention)

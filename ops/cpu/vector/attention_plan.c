@@ -102,8 +102,8 @@ static size_t place_rooms(attention *kernel) {
   for (int p = 0; kernel->multiplies_itself && p < DKEYS; p++) {
     lk_lines lines = shared_operand(kernel, p, NULL);
     if (takes_product(kernel, p))
-      bytes[ROOM_PANELS + p] =
-          lk_ceil_div(lines.count, LK_PANEL) * panel_pitch_of(lines) * sizeof(lk_real);
+      bytes[ROOM_PANELS + p] = lk_ceil_div(lines.count, lk_panel_width(lines.start.is_bf16)) *
+                               panel_pitch_of(lines) * sizeof(lk_real);
   }
   for (int k = 1; k < ROOMS; k++)
     kernel->rooms[k] = kernel->rooms[k - 1] + lk_round_up(bytes[k - 1], LK_ALIGNMENT);

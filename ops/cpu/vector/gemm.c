@@ -40,8 +40,8 @@ static lk_status run(const lk_cpu_call *call) {
         .columns = (size_t)LK_MIN(b->columns - column, kernel->plan.c.columns),
         .totals = totals ? totals + column : NULL};
     if (kernel->panel_pitch) {
-      factors.panels =
-          (const lk_real *)call->operands[B] + (size_t)column / LK_PANEL * kernel->panel_pitch;
+      factors.panels = (const lk_real *)call->operands[B] +
+                       (size_t)column / kernel->plan.panel_width * kernel->panel_pitch;
       factors.panel_pitch = kernel->panel_pitch;
     }
     lk_multiply(&kernel->plan, &factors, lk_part_room(call, call->part));
@@ -85,10 +85,6 @@ static lk_status prepare(const lk_cpu_request *request, lk_cpu_kernel *cpu) {
   } else {
     kernel->b = lk_matrices_of(&b->type.shape, &b->view, cpu->attrs.transpose_b, &out->shape);
   }
-  /* With AMX, oneDNN is slow only where a is transposed, as for a weight's gradient. */
-  bool has_moments = request->node->op == &lk_op_gemm_with_moments;
-  if (lk_multiplies_with_amx(a->type.dtype) && (kernel->a.column_stride == 1 || has_moments))
-    return lk_no_kernel();
   size_t work = lk_elements(&out->shape) * (size_t)kernel->a.columns / LK_LANES;
   lk_cpu_split(request, cpu, work, 0);
   size_t matrices = lk_elements(&kernel->a.batch);
@@ -116,9 +112,10 @@ typedef struct packer {
 static lk_status pack(const lk_cpu_call *call) {
   const packer *kernel = (const packer *)call->kernel;
   lk_lines lines = kernel->lines;
-  lk_range panels = lk_part_of(call, lines.count / LK_PANEL);
-  lines.start = lk_skip(lk_operand(call, 0), (int64_t)(panels.begin * LK_PANEL) * lines.stride);
-  lines.count = lk_range_size(panels) * LK_PANEL;
+  size_t width = lk_panel_width(call->kernel->is_bf16[0]);
+  lk_range panels = lk_part_of(call, lines.count / width);
+  lines.start = lk_skip(lk_operand(call, 0), (int64_t)(panels.begin * width) * lines.stride);
+  lines.count = lk_range_size(panels) * width;
   lk_pack_panels(&lines, (lk_real *)call->operands[1] + panels.begin * kernel->pitch,
                  kernel->pitch);
   return LK_OK;

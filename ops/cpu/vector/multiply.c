@@ -21,10 +21,9 @@ bool lk_can_multiply(lk_dtype dtype) {
 }
 
 lk_panel_form lk_panel_form_of(lk_dtype dtype) {
-  if (dtype == LK_F16 || !lk_can_multiply(dtype) || lk_multiplies_with_amx(dtype))
-    return (lk_panel_form){0};
+  if (dtype == LK_F16 || !lk_can_multiply(dtype)) return (lk_panel_form){0};
   int word = dtype == LK_BF16 ? 2 : 1;
-  return (lk_panel_form){LK_PANEL, word, word * LK_LANES};
+  return (lk_panel_form){(int)lk_panel_width(dtype == LK_BF16), word, word * LK_LANES};
 }
 
 size_t lk_pitch_of_panels(const lk_type *panels, int64_t depth) {
@@ -33,7 +32,7 @@ size_t lk_pitch_of_panels(const lk_type *panels, int64_t depth) {
   bool suits =
       form.width > 0 && dims[2] == form.width && dims[3] == form.word &&
       (size_t)(dims[1] * dims[3]) == lk_round_up((size_t)depth, (size_t)form.depth_multiple);
-  return suits ? (size_t)dims[1] * LK_PANEL_VECTORS : 0;
+  return suits ? (size_t)dims[1] * (size_t)form.width / LK_LANES : 0;
 }
 
 /* ---- One strip by one panel ---- */
@@ -152,13 +151,26 @@ typedef struct position {
   size_t row, depth, column;
 } position;
 
-/* Columns change first and rows last. Past the end, `row` is too large. */
+/* The depth changes second. Past the end, `row` is too large. */
 static position following(const lk_multiplier *plan, const lk_factors *all, position own) {
-  if (own.column + plan->block_columns < all->columns)
-    return (position){own.row, own.depth, own.column + plan->block_columns};
-  if (own.depth + plan->block_depth < (size_t)plan->a.columns)
-    return (position){own.row, own.depth + plan->block_depth, 0};
-  return (position){own.row + plan->block_rows, 0, 0};
+  position next = {own.row + plan->block_rows, own.depth + plan->block_depth,
+                   own.column + plan->block_columns};
+  bool has_depth = next.depth < (size_t)plan->a.columns;
+  if (plan->holds_b) {
+    if (next.row < all->rows) return (position){next.row, own.depth, own.column};
+    if (has_depth) return (position){0, next.depth, own.column};
+    return next.column < all->columns ? (position){0, 0, next.column} : next;
+  }
+  if (next.column < all->columns) return (position){own.row, own.depth, next.column};
+  return has_depth ? (position){own.row, next.depth, 0} : (position){next.row, 0, 0};
+}
+
+static bool is_new_a(const lk_multiplier *plan, position own) {
+  return plan->holds_b || own.column == 0;
+}
+
+static bool is_new_b(const lk_multiplier *plan, position own) {
+  return !plan->holds_b || own.row == 0;
 }
 
 static lk_lines lines_of(lk_matrix m, const void *data, lk_range lines, lk_range depth) {
@@ -189,8 +201,8 @@ static lk_lines columns_of(const lk_multiplier *plan, const lk_factors *all, pos
 }
 
 static const lk_real *panels_at(const lk_multiplier *plan, const lk_factors *all, position own) {
-  return all->panels + own.column / LK_PANEL * all->panel_pitch +
-         lk_words_in(own.depth, plan->a.dtype == LK_BF16) * LK_PANEL_VECTORS;
+  return all->panels + own.column / plan->panel_width * all->panel_pitch +
+         lk_words_in(own.depth, plan->a.dtype == LK_BF16) * plan->panel_width / LK_LANES;
 }
 
 static lk_lookahead lookahead_of_columns(const lk_multiplier *plan, const lk_factors *all,
@@ -198,9 +210,9 @@ static lk_lookahead lookahead_of_columns(const lk_multiplier *plan, const lk_fac
   lk_lines columns = columns_of(plan, all, own);
   if (!all->panels) return lookahead_of(&columns);
   size_t words = lk_words_in(columns.depth, columns.start.is_bf16);
-  return (lk_lookahead){(const char *)panels_at(plan, all, own), 0,
-                        words * LK_PANEL * sizeof(float), lk_ceil_div(columns.count, LK_PANEL),
-                        (int64_t)(all->panel_pitch * sizeof(lk_real))};
+  return (lk_lookahead){
+      (const char *)panels_at(plan, all, own), 0, words * plan->panel_width * sizeof(float),
+      lk_ceil_div(columns.count, plan->panel_width), (int64_t)(all->panel_pitch * sizeof(lk_real))};
 }
 
 /* What a block's tiles share. Sums wait for the next depth in c, or in scratch if c is bf16. */
@@ -230,12 +242,6 @@ static lk_block corner_of(const lk_multiplier *plan, const lk_factors *all, posi
 }
 
 static void multiply_block(const lk_multiplier *plan, const lk_block *corner, lk_lookahead *ahead) {
-#ifdef __AMX_BF16__
-  if (plan->uses_amx) {
-    lk_multiply_with_amx(corner, ahead);
-    return;
-  }
-#endif
   size_t tallied = 0;
   for (size_t row = 0; row < corner->rows; row += LK_STRIP_ROWS) {
     size_t next = row + LK_STRIP_ROWS;
@@ -257,20 +263,37 @@ static void multiply_block(const lk_multiplier *plan, const lk_block *corner, lk
   }
 }
 
-void lk_multiply(const lk_multiplier *plan, const lk_factors *factors, char *scratch) {
+#ifdef __AMX_BF16__
+static void multiply_block_with_amx(const lk_multiplier *plan, lk_block *corner, lk_real *room,
+                                    lk_lookahead *ahead) {
+  enum { LEAST_COLD_ROWS = 128, LEAST_STREAMED_BYTES = 1 << 20 };
+  size_t c_bytes = (size_t)(plan->c.rows * plan->c.columns) * lk_dtype_size(plan->c.dtype);
+  bool has_whole_lines = (uintptr_t)corner->out.start.data % sizeof(lk_real) == 0 &&
+                         corner->out.pitch % LK_LANES == 0 && corner->columns % LK_LANES == 0;
+  corner->edge = plan->packs_a ? NULL : room;
+  corner->is_cold = plan->c.rows >= LEAST_COLD_ROWS;
+  corner->streams = plan->c.dtype == LK_F32 && c_bytes >= LEAST_STREAMED_BYTES && has_whole_lines &&
+                    plan->block_depth >= (size_t)plan->a.columns && !corner->addend.start.data &&
+                    !corner->totals;
+  lk_multiply_with_amx(corner, ahead);
+}
+#endif
+
+static void multiply_blocks(const lk_multiplier *plan, const lk_factors *factors, char *scratch) {
   lk_real *packed_rows = (lk_real *)(scratch + plan->rows_at);
   for (position own = {0}, next; own.row < factors->rows; own = next) {
     lk_lines a = rows_of(plan, factors, own);
     lk_lines b = columns_of(plan, factors, own);
-    if (plan->packs_a && own.column == 0) lk_pack_rows(&a, packed_rows, plan->row_pitch);
-    if (!factors->panels) lk_pack_panels(&b, (lk_real *)scratch, plan->panel_pitch);
+    if (plan->packs_a && is_new_a(plan, own)) lk_pack_rows(&a, packed_rows, plan->row_pitch);
+    if (!factors->panels && is_new_b(plan, own))
+      lk_pack_panels(&b, (lk_real *)scratch, plan->panel_pitch);
 
     lk_lookahead ahead[2] = {0};
     next = following(plan, factors, own);
     if (next.row < factors->rows) {
       lk_lines next_a = rows_of(plan, factors, next);
-      ahead[0] = lookahead_of_columns(plan, factors, next);
-      if (plan->packs_a && next.column == 0) ahead[1] = lookahead_of(&next_a);
+      if (is_new_b(plan, next)) ahead[0] = lookahead_of_columns(plan, factors, next);
+      if (plan->packs_a && is_new_a(plan, next)) ahead[1] = lookahead_of(&next_a);
     }
     lk_block corner = corner_of(plan, factors, own, scratch);
     corner.a = plan->packs_a ? (char *)packed_rows : a.start.data;
@@ -279,31 +302,86 @@ void lk_multiply(const lk_multiplier *plan, const lk_factors *factors, char *scr
     corner.rows = a.count;
     corner.columns = b.count;
     corner.words = lk_words_in(a.depth, a.start.is_bf16);
-    multiply_block(plan, &corner, ahead);
+#ifdef __AMX_BF16__
+    if (plan->uses_amx) multiply_block_with_amx(plan, &corner, packed_rows, ahead);
+#endif
+    if (!plan->uses_amx) multiply_block(plan, &corner, ahead);
   }
+}
+
+void lk_multiply(const lk_multiplier *plan, const lk_factors *factors, char *scratch) {
+#ifdef __AMX_BF16__
+  if (plan->uses_amx) {
+    lk_claim_tiles(LK_TILE_SIDE);
+    multiply_blocks(plan, factors, scratch);
+    lk_release_tiles();
+    return;
+  }
+#endif
+  multiply_blocks(plan, factors, scratch);
+}
+
+/* Sums that wait for the next depth need more digits than c has. */
+static bool keeps_sums(const lk_multiplier *plan) {
+  return plan->c.dtype == LK_BF16 && plan->block_depth < (size_t)plan->a.columns;
+}
+
+static void cut_for_vectors(lk_multiplier *plan, size_t depth_words) {
+  size_t words =
+      lk_even_block(depth_words, plan->packs_a ? DEEPEST_PACKED : DEEPEST_IN_PLACE, LK_LANES);
+  plan->block_depth = plan->a.dtype == LK_BF16 ? 2 * words : words;
+  plan->block_columns = lk_even_block((size_t)plan->c.columns, PANEL_BLOCK_WORDS / words, LK_PANEL);
+  size_t rows = (size_t)plan->c.rows;
+  size_t most_rows = plan->packs_a || keeps_sums(plan) ? ROW_BLOCK_WORDS / words : rows;
+  plan->block_rows = lk_even_block(rows, most_rows, LK_STRIP_ROWS);
+}
+
+/* AMX outruns the third-level cache. So one factor's block is as large as the second can hold, and
+ * the other's pass by in small ones. A strip that is read in place fills the first. */
+static void cut_for_amx(lk_multiplier *plan, size_t depth_words) {
+  enum { STRIP_WORDS = 384, LONGEST_UNCUT = 512, HELD_WORDS = 192 << 10, PASSING_WORDS = 64 << 10 };
+  enum { LEAST_ROWS = 512, MOST_SUMS = 1 << 20 };
+  size_t rows = (size_t)plan->c.rows;
+  size_t columns = (size_t)plan->c.columns;
+  size_t deepest = plan->packs_a ? DEEPEST_PACKED : STRIP_WORDS;
+  if (!plan->packs_a && depth_words <= LONGEST_UNCUT) deepest = depth_words;
+  size_t words = lk_even_block(depth_words, deepest, LK_LANES);
+  plan->block_depth = 2 * words;
+  size_t held = HELD_WORDS / words;
+  size_t passing = PASSING_WORDS / words;
+  plan->holds_b = plan->packs_a && !keeps_sums(plan) && rows > columns;
+  size_t most_rows = keeps_sums(plan) ? LK_MAX(MOST_SUMS / columns, LEAST_ROWS) : rows;
+  if (plan->packs_a) most_rows = plan->holds_b ? passing : held;
+  bool passes_b = plan->packs_a && !plan->holds_b;
+  plan->block_rows = lk_even_block(rows, most_rows, LK_AMX_SIDE);
+  plan->block_columns = lk_even_block(columns, passes_b ? passing : held, LK_AMX_SIDE);
+}
+
+/* Vectors read a in whole words, and tiles in whole cache lines. */
+static bool reads_in_place(lk_matrix a, bool uses_amx) {
+  if (a.column_stride != 1) return false;
+  if (uses_amx)
+    return a.columns % LK_TILE_DEPTH == 0 && a.row_stride % LK_TILE_DEPTH == 0 && a.row_stride > 0;
+  return a.dtype != LK_BF16 || a.columns % 2 == 0;
 }
 
 lk_multiplier lk_multiplier_for(lk_matrix a, lk_matrix b, lk_matrix c) {
   bool is_bf16 = a.dtype == LK_BF16;
   size_t depth = (size_t)a.columns;
-  lk_multiplier plan = {a, b, c, .uses_amx = lk_multiplies_with_amx(a.dtype)};
-  /* Half a word at the end of a row would be read as a whole one. */
-  plan.packs_a = plan.uses_amx || a.column_stride != 1 || (is_bf16 && depth % 2);
-  size_t words = lk_even_block(lk_words_in(depth, is_bf16),
-                               plan.packs_a ? DEEPEST_PACKED : DEEPEST_IN_PLACE, LK_LANES);
-  plan.block_depth = is_bf16 ? 2 * words : words;
-  plan.block_columns = lk_even_block((size_t)c.columns, PANEL_BLOCK_WORDS / words, LK_PANEL);
-  bool keeps_sums = c.dtype == LK_BF16 && plan.block_depth < depth;
-  size_t most_rows = plan.packs_a || keeps_sums ? ROW_BLOCK_WORDS / words : (size_t)c.rows;
-  plan.block_rows =
-      lk_even_block((size_t)c.rows, most_rows, plan.uses_amx ? LK_AMX_SIDE : LK_STRIP_ROWS);
+  lk_multiplier plan = {a, b, c, .uses_amx = lk_multiplies_with_amx(a.dtype),
+                        .panel_width = lk_panel_width(is_bf16)};
+  plan.packs_a = !reads_in_place(a, plan.uses_amx);
+  if (plan.uses_amx) cut_for_amx(&plan, lk_words_in(depth, is_bf16));
+  if (!plan.uses_amx) cut_for_vectors(&plan, lk_words_in(depth, is_bf16));
+  size_t words = lk_words_in(plan.block_depth, is_bf16);
   /* An odd pitch spreads the rows over the cache's sets. */
   plan.row_pitch = words / LK_LANES | 1;
-  plan.panel_pitch = lk_panel_pitch(words);
-  plan.rows_at = plan.block_columns / LK_PANEL * plan.panel_pitch * sizeof(lk_real);
-  size_t packed_rows = plan.packs_a ? lk_round_up(plan.block_rows, LK_LANES) : 0;
+  plan.panel_pitch = lk_panel_pitch(words, is_bf16);
+  plan.rows_at = plan.block_columns / plan.panel_width * plan.panel_pitch * sizeof(lk_real);
+  size_t packed_rows = plan.uses_amx ? LK_AMX_SIDE : 0;
+  if (plan.packs_a) packed_rows = lk_round_up(plan.block_rows, LK_LANES);
   plan.sums_at = plan.rows_at + packed_rows * plan.row_pitch * sizeof(lk_real);
   plan.scratch_bytes =
-      plan.sums_at + (keeps_sums ? plan.block_rows * (size_t)c.columns * sizeof(float) : 0);
+      plan.sums_at + (keeps_sums(&plan) ? plan.block_rows * (size_t)c.columns * sizeof(float) : 0);
   return plan;
 }

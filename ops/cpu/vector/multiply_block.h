@@ -2,24 +2,8 @@
 #ifndef LK_OPS_CPU_VECTOR_MULTIPLY_BLOCK_H
 #define LK_OPS_CPU_VECTOR_MULTIPLY_BLOCK_H
 
-#include "ops/cpu/vector/multiply.h"
-
-/* Runs of bytes, a stride apart. */
-typedef struct lk_lookahead {
-  const char *run;
-  size_t done, run_bytes, runs;
-  int64_t stride;
-} lk_lookahead;
-
-LK_INLINE void lk_look_ahead(lk_lookahead *own) {
-  enum { LINE = 64 };
-  if (own->runs == 0) return;
-  __builtin_prefetch(own->run + own->done, 0, 2);
-  own->done += LINE;
-  if (own->done < own->run_bytes + LINE - 1) return; /* A run may start within a line. */
-  own->done = 0;
-  if (--own->runs) own->run += own->stride;
-}
+#include "ops/cpu/vector/amx.h"
+#include "ops/cpu/vector/lookahead.h"
 
 /* Rows of floats; `start.data` may be NULL. */
 typedef struct lk_grid {
@@ -42,6 +26,10 @@ typedef struct lk_block {
   lk_grid addend, out;
   lk_lookahead *ahead;
   double *totals; /* If set, `out` is tallied there. */
+  /* Only for AMX. */
+  lk_real *edge; /* If a is not packed, room for one strip of it. */
+  bool is_cold;  /* The strips are worth prefetching. */
+  bool streams;  /* `out` is whole cache lines of fp32, which go past the cache. */
 } lk_block;
 
 /* Up to `rows` by `columns` of it, within one panel. */
@@ -58,10 +46,7 @@ LK_INLINE lk_block lk_part_of_block(const lk_block *block, size_t row, size_t co
   return part;
 }
 
-/* AMX's registers hold a square of sums with this side. */
-enum { LK_AMX_SIDE = 32 };
-
-/* The block's a must be packed. `ahead` holds two. */
+/* The caller has claimed whole tiles. `ahead` holds two. */
 void lk_multiply_with_amx(const lk_block *block, lk_lookahead *ahead);
 
 #endif

@@ -5,21 +5,14 @@
  * In a group of several channels, lane c needs the others too. So the plane holds each pixel once
  * per channel of a group, with lane c ^ turn in place of lane c, and each turn is a tap of its own.
  */
+#include "ops/cpu/vector/conv_axis.h"
 #include "ops/cpu/vector/tally.h"
 #include "ops/cpu/vector/winograd.h"
 
 #include <stdlib.h>
 
-enum { CELLS_AT_ONCE = 8, TAPS_AT_ONCE = 9, WIDEST_GROUP = 8, LONGEST_STRIDE = 4 };
+enum { CELLS_AT_ONCE = 8, TAPS_AT_ONCE = 9, WIDEST_GROUP = 8 };
 enum { PLANE_VECTORS = 384, LEAST_BAND = 4 };
-
-/* One of the two axes. The results form cells: an output pixel, or for the input's gradient the
- * `phases` input pixels of one stride, each of which meets other taps. */
-typedef struct axis {
-  int64_t source, target; /* The sizes of the image that is read, and of the other. */
-  int64_t cells, phases, step;
-  int64_t origin, reach; /* Cell 0 reads the source from `origin` on, for `reach` pixels. */
-} axis;
 
 typedef struct tap {
   size_t offset; /* In the plane. */
@@ -37,12 +30,13 @@ typedef struct narrow_conv {
   bool is_transposed;
   int source, bias, addend, out; /* Operands. Only `source` may be 0 and present. */
   size_t samples, channels, blocks, group, area;
-  axis rows, columns;
+  lk_conv_axis rows, columns;
   size_t band, bands, pitch, plane_vectors;
   cell *cells; /* A band of them for each phase of the columns. */
   size_t tap_count;
-  tap *taps;                                              /* Sorted by phase. */
-  size_t phase_ends[LONGEST_STRIDE * LONGEST_STRIDE + 1]; /* In `taps`, after a 0. */
+  tap *taps; /* Sorted by phase. */
+  size_t phase_ends[LK_LONGEST_NARROW_STRIDE * LK_LONGEST_NARROW_STRIDE +
+                    1]; /* In `taps`, after a 0. */
 } narrow_conv;
 
 /* One block of channels, in one band of cells' rows of one sample. */
@@ -111,8 +105,8 @@ LK_INLINE void copy_pixels(lk_real *to, lk_floats from, size_t count, size_t str
 
 static void fill_plane(const lk_cpu_call *call, const piece *own) {
   const narrow_conv *kernel = conv_of(call);
-  const axis *rows = &kernel->rows;
-  const axis *columns = &kernel->columns;
+  const lk_conv_axis *rows = &kernel->rows;
+  const lk_conv_axis *columns = &kernel->columns;
   int64_t width = (int64_t)(kernel->pitch / kernel->group);
   int64_t begin = LK_MIN(LK_MAX(-columns->origin, 0), width);
   int64_t end = LK_MAX(LK_MIN(columns->source - columns->origin, width), begin);
@@ -196,19 +190,15 @@ LK_INLINE void sum_cells(const stencil *job, const cell *cells, size_t count, si
   }
 }
 
-static int64_t cells_in_phase(const axis *own, int64_t phase) {
-  return (own->target - phase + own->phases - 1) / own->phases;
-}
-
 static void sum_phase(const lk_cpu_call *call, const piece *own, int64_t phase) {
   const narrow_conv *kernel = conv_of(call);
-  const axis *rows = &kernel->rows;
-  const axis *columns = &kernel->columns;
+  const lk_conv_axis *rows = &kernel->rows;
+  const lk_conv_axis *columns = &kernel->columns;
   int64_t down = phase / columns->phases;
   int64_t right = phase % columns->phases;
   size_t height =
-      lk_range_size(lk_overlap(own->cells, (lk_range){0, (size_t)cells_in_phase(rows, down)}));
-  size_t count = height * (size_t)cells_in_phase(columns, right);
+      lk_range_size(lk_overlap(own->cells, (lk_range){0, (size_t)lk_cells_in_phase(rows, down)}));
+  size_t count = height * (size_t)lk_cells_in_phase(columns, right);
   int64_t row =
       (int64_t)own->sample * rows->target + (int64_t)own->cells.begin * rows->phases + down;
   int64_t start =
@@ -309,38 +299,13 @@ static void finish_filter_grad(const lk_cpu_call *call) {
 
 /* ---- Preparing ---- */
 
-static int64_t floor_quotient(int64_t a, int64_t b) {
-  return a / b - (a % b < 0);
-}
-
-static axis axis_of(const lk_window *window, int number, int64_t source, int64_t target,
-                    bool is_transposed) {
-  int64_t stride = window->stride[number];
-  int64_t pad = window->pad_before[number];
-  int64_t span = (window->size[number] - 1) * window->dilation[number];
-  if (!is_transposed) return (axis){source, target, target, 1, stride, -pad, span + 1};
-  int64_t origin = floor_quotient(pad - span, stride);
-  int64_t last = floor_quotient(pad + stride - 1, stride);
-  return (axis){source, target,           (target + stride - 1) / stride, stride, 1,
-                origin, last - origin + 1};
-}
-
-/* How far from a cell's corner `phase` meets the filter's element `index`, or -1 if it does not. */
-static int64_t distance_of(const narrow_conv *kernel, int number, int64_t phase, int64_t index) {
-  const lk_window *window = &kernel->cpu.attrs.window;
-  if (!kernel->is_transposed) return index * window->dilation[number];
-  const axis *own = number ? &kernel->columns : &kernel->rows;
-  int64_t shifted = phase + window->pad_before[number] - index * window->dilation[number];
-  return shifted % own->phases ? -1 : shifted / own->phases - own->origin;
-}
-
 static void list_taps(narrow_conv *kernel) {
   int64_t width = kernel->cpu.attrs.window.size[1];
   int64_t across = kernel->columns.phases;
   for (int64_t phase = 0; phase < kernel->rows.phases * across; phase++) {
     for (size_t place = 0; place < kernel->area; place++) {
-      int64_t down = distance_of(kernel, 0, phase / across, (int64_t)place / width);
-      int64_t right = distance_of(kernel, 1, phase % across, (int64_t)place % width);
+      int64_t down = lk_tap_distance(&kernel->rows, phase / across, (int64_t)place / width);
+      int64_t right = lk_tap_distance(&kernel->columns, phase % across, (int64_t)place % width);
       size_t offset = (size_t)down * kernel->pitch + (size_t)right * kernel->group;
       for (size_t turn = 0; down >= 0 && right >= 0 && turn < kernel->group; turn++)
         kernel->taps[kernel->tap_count++] = (tap){offset + turn, place, turn};
@@ -350,12 +315,12 @@ static void list_taps(narrow_conv *kernel) {
 }
 
 static void list_cells(narrow_conv *kernel) {
-  const axis *rows = &kernel->rows;
-  const axis *columns = &kernel->columns;
+  const lk_conv_axis *rows = &kernel->rows;
+  const lk_conv_axis *columns = &kernel->columns;
   for (int64_t phase = 0; phase < columns->phases; phase++) {
     cell *next = kernel->cells + phase * (int64_t)kernel->band * columns->cells;
     for (int64_t y = 0; y < (int64_t)kernel->band; y++)
-      for (int64_t x = 0; x < cells_in_phase(columns, phase); x++)
+      for (int64_t x = 0; x < lk_cells_in_phase(columns, phase); x++)
         *next++ = (cell){
             (size_t)(y * rows->step) * kernel->pitch + (size_t)(x * columns->step) * kernel->group,
             (size_t)(y * rows->phases * columns->target + x * columns->phases) * kernel->channels};
@@ -363,8 +328,8 @@ static void list_cells(narrow_conv *kernel) {
 }
 
 static void plan_bands(narrow_conv *kernel) {
-  const axis *rows = &kernel->rows;
-  const axis *columns = &kernel->columns;
+  const lk_conv_axis *rows = &kernel->rows;
+  const lk_conv_axis *columns = &kernel->columns;
   kernel->pitch = (size_t)((columns->cells - 1) * columns->step + columns->reach) * kernel->group;
   size_t longest = LK_MAX(PLANE_VECTORS / (kernel->pitch * (size_t)rows->step), LEAST_BAND);
   kernel->band = lk_ceil_div((size_t)rows->cells, lk_ceil_div((size_t)rows->cells, longest));
@@ -377,7 +342,7 @@ static bool is_narrow(const lk_attrs *attrs, const lk_shape *source, const lk_sh
   int64_t group = source->dims[1] / attrs->groups;
   return attrs->groups > 1 && source->dims[1] == target->dims[1] && lk_elements(target) > 0 &&
          group <= LK_MIN((int)WIDEST_GROUP, (int)LK_LANES) && (group & (group - 1)) == 0 &&
-         LK_MAX(attrs->window.stride[0], attrs->window.stride[1]) <= LONGEST_STRIDE;
+         LK_MAX(attrs->window.stride[0], attrs->window.stride[1]) <= LK_LONGEST_NARROW_STRIDE;
 }
 
 static void release(lk_cpu_kernel *cpu) {
@@ -404,8 +369,10 @@ static lk_status prepare(const lk_cpu_request *request, lk_cpu_kernel *cpu) {
   kernel->blocks = lk_ceil_div(kernel->channels, LK_LANES);
   kernel->group = kernel->channels / (size_t)cpu->attrs.groups;
   kernel->area = (size_t)(window->size[0] * window->size[1]);
-  kernel->rows = axis_of(window, 0, source->dims[2], target->dims[2], kernel->is_transposed);
-  kernel->columns = axis_of(window, 1, source->dims[3], target->dims[3], kernel->is_transposed);
+  kernel->rows =
+      lk_conv_axis_of(window, 0, source->dims[2], target->dims[2], kernel->is_transposed);
+  kernel->columns =
+      lk_conv_axis_of(window, 1, source->dims[3], target->dims[3], kernel->is_transposed);
   plan_bands(kernel);
   cpu->begin = of_filter ? NULL : pack_filter;
   cpu->run = of_filter ? run_filter_grad : run_image_op;

@@ -13,10 +13,11 @@ LK_INLINE lk_real load_along(lk_floats from, size_t count) {
 
 /* One word of `count` lines. Its second bf16 is `stride` further on, if `has_second`. */
 LK_INLINE lk_real load_across(lk_floats from, int64_t stride, size_t count, bool has_second) {
-  lk_real first = lk_load(from, 0, count);
-  if (!from.is_bf16) return first;
-  lk_real second = has_second ? lk_load(lk_skip(from, stride), 0, count) : lk_splat(0);
-  return (lk_real)((lk_bits)first >> 16 | (lk_bits)second);
+#ifdef __AVX512BF16__
+  if (from.is_bf16)
+    return lk_load_pairs(from.data, has_second ? from.data + 2 * stride : NULL, count);
+#endif
+  return lk_load(from, 0, count);
 }
 
 /* Stored panels are not read before the next step. */
@@ -66,6 +67,7 @@ LK_INLINE void pack(lk_lines from, lk_real *to, size_t pitch, destination kind, 
   const size_t whole_depth = (size_t)LK_LANES * (is_bf16 ? 2 : 1);
   size_t down = lk_ceil_div(from.count, LK_LANES);
   size_t deep = lk_ceil_div(from.depth, whole_depth);
+  const bool is_narrow = kind != ROWS && lk_panel_vectors(is_bf16) == 1;
   from.start.is_bf16 = is_bf16;
   for (size_t outer = 0; outer < (is_along ? down : deep); outer++) {
     for (size_t inner = 0; inner < (is_along ? deep : down); inner++) {
@@ -79,7 +81,10 @@ LK_INLINE void pack(lk_lines from, lk_real *to, size_t pitch, destination kind, 
                     is_along ? from.stride : from.depth_stride,
                     to + y * LK_LANES * pitch + z,
                     pitch};
-      if (kind != ROWS) {
+      if (is_narrow) {
+        own.to = to + y * pitch + z * LK_LANES;
+        own.pitch = 1;
+      } else if (kind != ROWS) {
         own.to = to + y / LK_PANEL_VECTORS * pitch + z * LK_PANEL + y % LK_PANEL_VECTORS;
         own.pitch = LK_PANEL_VECTORS;
       }
@@ -125,17 +130,17 @@ void lk_pack_bands(const lk_bands *bands) {
   lk_floats start = {(char *)bands->elements, bands->matrix.dtype == LK_BF16};
   const int64_t *dims = bands->matrix.shape.dims;
   size_t rows = lk_range_size(bands->rows);
+  size_t vectors = lk_panel_vectors(start.is_bf16);
   size_t pitches[2];
   for (int i = 0; i < 2; i++)
-    pitches[i] =
-        lk_round_up(lk_words_in((size_t)dims[i], start.is_bf16), LK_LANES) * LK_PANEL_VECTORS;
+    pitches[i] = lk_round_up(lk_words_in((size_t)dims[i], start.is_bf16), LK_LANES) * vectors;
   if (bands->panels[0]) {
-    size_t first = lk_words_in(bands->rows.begin, start.is_bf16) * LK_PANEL_VECTORS;
+    size_t first = lk_words_in(bands->rows.begin, start.is_bf16) * vectors;
     store_panels(&(lk_lines){start, (size_t)dims[1], rows, 1, dims[1]},
                  (lk_real *)bands->panels[0] + first, pitches[0]);
   }
   if (bands->panels[1]) {
-    size_t first = bands->rows.begin / LK_PANEL * pitches[1];
+    size_t first = bands->rows.begin / (vectors * LK_LANES) * pitches[1];
     store_panels(&(lk_lines){start, rows, (size_t)dims[1], dims[1], 1},
                  (lk_real *)bands->panels[1] + first, pitches[1]);
   }

@@ -1,6 +1,8 @@
 #include "ops/cpu/vector/multiply.h"
 
 static const lk_cpu_entry *const files[] = {
+    LK_OF_BUILD(lk_amx_filter_entries), /* Before the other convolutions. */
+    LK_OF_BUILD(lk_amx_image_entries),
     LK_OF_BUILD(lk_attention_entries),
     LK_OF_BUILD(lk_batch_norm_entries),
     LK_OF_BUILD(lk_dropout_entries),

@@ -371,6 +371,7 @@ extern lk_cpu_entries LK_OF_BUILD(lk_attention_entries), LK_OF_BUILD(lk_batch_no
     LK_OF_BUILD(lk_update_entries), LK_OF_BUILD(lk_winograd_filter_entries),
     LK_OF_BUILD(lk_winograd_image_entries), LK_OF_BUILD(lk_pad_entries),
     LK_OF_BUILD(lk_running_sum_entries), LK_OF_BUILD(lk_group_norm_entries),
-    LK_OF_BUILD(lk_reduce_chain_entries);
+    LK_OF_BUILD(lk_reduce_chain_entries), LK_OF_BUILD(lk_amx_filter_entries),
+    LK_OF_BUILD(lk_amx_image_entries);
 
 #endif
