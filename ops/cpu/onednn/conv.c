@@ -165,12 +165,11 @@ static void release(lk_cpu_kernel *cpu) {
   lk_primitive_destroy(&((conv *)cpu)->repack);
 }
 
-/* oneDNN's bf16 filter gradient reads past an image of one channel that is narrower than the
- * stride, and gives NaN if it finds one there. */
+/* oneDNN's bf16 filter gradient reads past an image that is narrower than the stride, and
+ * gives NaN if it finds one there. */
 static bool reads_past_image(const lk_cpu_request *request) {
   const lk_type *image = &lk_operand_info(request, 1)->type;
-  return image->dtype == LK_BF16 && image->shape.dims[1] == 1 &&
-         image->shape.dims[3] < request->node->attrs.window.stride[1];
+  return image->dtype == LK_BF16 && image->shape.dims[3] < request->node->attrs.window.stride[1];
 }
 
 static lk_status prepare(const lk_cpu_request *request, lk_cpu_kernel *cpu) {

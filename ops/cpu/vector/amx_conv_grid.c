@@ -72,7 +72,7 @@ bool lk_lay_conv_grid(const lk_cpu_request *request, lk_cpu_kernel *cpu, lk_conv
   bool is_narrow = cpu->attrs.groups > 1 && out->source.all == out->target.all &&
                    out->source.per_real_group <= WIDEST_FOR_VECTORS &&
                    LK_MAX(window->stride[0], window->stride[1]) <= LK_LONGEST_NARROW_STRIDE;
-  /* oneDNN's filter gradient on AMX gives infinities for some such windows, so it gets none. */
+  /* oneDNN skips padding, but cannot take every filter gradient. */
   bool is_mostly_padding =
       !of_filter && LK_MAX(window->dilation[0], window->dilation[1]) > 1 &&
       out->width * out->height > 3 * (size_t)(out->down.cells * out->across.cells);
