@@ -95,7 +95,7 @@ def main() -> None:
     parser.add_argument("--precision", choices=("fp32", "bf16"), default="bf16")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--compiled", action="store_true", help="also time torch.compile")
-    parser.add_argument("--peak", type=float, help="a core's GFLOP/s; needed with AMX or on Arm")
+    parser.add_argument("--peak", type=float, help="a core's GFLOP/s; needed on Arm")
     args = parser.parse_intermixed_args()
     if args.workloads == ["wide"]:
         from wide import WIDE
