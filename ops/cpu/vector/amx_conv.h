@@ -34,7 +34,7 @@ typedef struct lk_conv_unit {
 typedef struct lk_conv_plane {
   bool has_pairs; /* Each channel is a word: of a pixel, and of the one a band further on. */
   size_t slabs, slab_channels;
-  size_t band, lines;
+  size_t band, lines, last_width; /* Only so many pixels of the last line are read. */
   size_t pixel_bytes, line_bytes, slab_bytes;
 } lk_conv_plane;
 

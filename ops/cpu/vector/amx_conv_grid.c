@@ -94,6 +94,7 @@ lk_conv_plane lk_conv_plane_for(const lk_conv_grid *grid, size_t slab_channels, 
                          .lines = band + (size_t)((grid->down.reach - 1) / grid->down.step) +
                                   lk_ceil_div(beyond, line_pixels),
                          .pixel_bytes = slab_channels * (has_pairs ? 4 : 2)};
+  plane.last_width = beyond % line_pixels ? beyond % line_pixels : line_pixels;
   plane.line_bytes = line_pixels * plane.pixel_bytes;
   /* The last tile of a run may be read whole. An odd pitch spreads slabs over the cache's sets. */
   size_t bytes = (size_t)grid->down.step * plane.lines * plane.line_bytes + LK_TILE_ROW_BYTES;
@@ -176,9 +177,8 @@ LK_INLINE void clear(char *to, size_t bytes) {
 }
 
 static void fill_line(const lk_conv_grid *grid, const lk_conv_plane *plane, const char *first,
-                      const char *second, char *to) {
+                      const char *second, int64_t width, char *to) {
   const lk_conv_axis *across = &grid->across;
-  int64_t width = (int64_t)grid->width * across->step;
   int64_t begin = LK_MIN(LK_MAX(-across->origin, 0), width);
   int64_t end =
       first || second ? LK_MAX(LK_MIN(across->source - across->origin, width), begin) : begin;
@@ -202,11 +202,13 @@ void lk_fill_conv_plane(const lk_conv_grid *grid, const lk_conv_plane *plane, co
                         size_t group, size_t first_row, char *to) {
   const char *first = source + 2 * group * grid->source.per_group;
   for (size_t line = 0; line < plane->lines; line++) {
+    int64_t width = line + 1 < plane->lines ? (int64_t)grid->width * grid->across.step
+                                            : (int64_t)plane->last_width;
     for (int64_t parity = 0; parity < grid->down.step; parity++) {
       size_t row = first_row + line;
       fill_line(grid, plane, source_line(grid, first, row, parity),
                 plane->has_pairs ? source_line(grid, first, row + plane->band, parity) : NULL,
-                to + ((size_t)parity * plane->lines + line) * plane->line_bytes);
+                width, to + ((size_t)parity * plane->lines + line) * plane->line_bytes);
     }
   }
 }

@@ -401,6 +401,13 @@ static lk_status list_steps(image_conv *kernel) {
   return LK_OK;
 }
 
+/* As with a long filter of prime length on very few channels, which no step divides. */
+static bool has_empty_tiles(const image_conv *kernel) {
+  enum { FEW_STEPS = 8 };
+  size_t least = lk_ceil_div(kernel->grid.area * kernel->grid.source.per_group, LK_TILE_DEPTH);
+  return kernel->vector_pitch / kernel->words > 4 * least + FEW_STEPS;
+}
+
 static void release(lk_cpu_kernel *cpu) {
   image_conv *kernel = (image_conv *)cpu;
   free(kernel->phases);
@@ -427,6 +434,7 @@ static lk_status prepare(const lk_cpu_request *request, lk_cpu_kernel *cpu) {
   LK_ALLOCATED(kernel->phases && kernel->taps && kernel->packed);
   choose_slabs(kernel, band_for(grid, kernel->phase_count));
   LK_TRY(list_steps(kernel));
+  if (has_empty_tiles(kernel)) return lk_no_kernel();
 
   kernel->keeps_filters = kernel->plane.band < lk_ceil_div(grid->rows, grid->row_parts);
   size_t filter_bytes =
