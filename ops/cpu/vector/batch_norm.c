@@ -5,11 +5,18 @@
  * channel is repeated to the length of a period. */
 #include "ops/cpu/vector/vector.h"
 
-enum { MIN_PERIOD = 256, PERIODS_PER_RUN = 64, PERIODS_AT_ONCE = 4, ROWS_OF_ROOM = 3 };
+enum {
+  MIN_PERIOD = 256,
+  PERIODS_PER_RUN = 64,
+  PERIODS_AT_ONCE = 4,
+  ROWS_OF_ROOM = 3,
+  AHEAD = 2048
+};
 
 typedef struct norm {
   lk_cpu_kernel cpu;
   size_t channels, elements, period, pitch;
+  bool all_bf16;
 } norm;
 
 /* A part's workspace: three fp32 rows, a period long, and float64 totals for the first two. */
@@ -35,6 +42,11 @@ static lk_range span_of(const lk_cpu_call *call) {
   lk_range periods = lk_part_of(call, lk_ceil_div(kernel->elements, kernel->period));
   return lk_overlap((lk_range){periods.begin * kernel->period, periods.end * kernel->period},
                     (lk_range){0, kernel->elements});
+}
+
+/* The loops are compiled a second time for images that are all bf16, without a test per load. */
+LK_INLINE lk_floats image_at(const lk_cpu_call *call, int operand, bool all_bf16) {
+  return (lk_floats){call->operands[operand], all_bf16 || call->kernel->is_bf16[operand]};
 }
 
 static void repeat_channels(const norm *kernel, float *row) {
@@ -144,7 +156,7 @@ static lk_status run_statistics(const lk_cpu_call *call) {
 
 /* ---- normalize: y = x * factor + shift ---- */
 
-static lk_status run_normalize(const lk_cpu_call *call) {
+LK_INLINE void normalize(const lk_cpu_call *call, bool all_bf16) {
   enum { X, STATISTICS, SCALE, BIAS, RESIDUAL, Y };
   const norm *kernel = norm_of(call);
   float *const *vectors = (float *const *)call->operands;
@@ -156,9 +168,9 @@ static lk_status run_normalize(const lk_cpu_call *call) {
   repeat_channels(kernel, own.rows[0]);
   repeat_channels(kernel, own.rows[1]);
 
-  lk_floats x = lk_operand(call, X);
-  lk_floats residual = lk_operand(call, RESIDUAL);
-  lk_floats y = lk_operand(call, Y);
+  lk_floats x = image_at(call, X, all_bf16);
+  lk_floats residual = image_at(call, RESIDUAL, all_bf16);
+  lk_floats y = image_at(call, Y, all_bf16);
   lk_real floor = lk_splat(kernel->cpu.attrs.relu ? 0 : -INFINITY);
   lk_range span = span_of(call);
   for (size_t start = span.begin; start < span.end; start += kernel->period) {
@@ -166,9 +178,17 @@ static lk_status run_normalize(const lk_cpu_call *call) {
       lk_real value = lk_load(x, start + i, n) * lk_load(lk_fp32(own.rows[0]), i, n) +
                       lk_load(lk_fp32(own.rows[1]), i, n);
       if (residual.data) value += lk_load(residual, start + i, n);
+      lk_fetch_early(x, start + i + AHEAD);
+      lk_fetch_early(y, start + i + AHEAD);
+      if (residual.data) lk_fetch_early(residual, start + i + AHEAD);
       lk_store(y, start + i, n, lk_larger(floor, value));
     });
   }
+}
+
+static lk_status run_normalize(const lk_cpu_call *call) {
+  if (norm_of(call)->all_bf16) normalize(call, true);
+  if (!norm_of(call)->all_bf16) normalize(call, false);
   return LK_OK;
 }
 
@@ -176,12 +196,12 @@ static lk_status run_normalize(const lk_cpu_call *call) {
 
 enum { SUMS_DY, SUMS_X, SUMS_STATISTICS, SUMS_Y, SUMS_PASSED, SUMS_OUT, SUMS_DSCALE, SUMS_DBIAS };
 
-static inline void add_gradient_sums(const lk_cpu_call *call, const room *own, size_t start,
-                                     size_t length, size_t count) {
-  lk_floats dy = lk_operand(call, SUMS_DY);
-  lk_floats x = lk_operand(call, SUMS_X);
-  lk_floats y = lk_operand(call, SUMS_Y);
-  lk_floats passed = lk_operand(call, SUMS_PASSED);
+LK_INLINE void add_gradient_sums(const lk_cpu_call *call, const room *own, size_t start,
+                                 size_t length, size_t count, bool all_bf16) {
+  lk_floats dy = image_at(call, SUMS_DY, all_bf16);
+  lk_floats x = image_at(call, SUMS_X, all_bf16);
+  lk_floats y = image_at(call, SUMS_Y, all_bf16);
+  lk_floats passed = image_at(call, SUMS_PASSED, all_bf16);
   lk_floats sums = lk_fp32(own->rows[0]);
   lk_floats products = lk_fp32(own->rows[1]);
   lk_floats mean = lk_fp32(own->rows[2]);
@@ -195,23 +215,36 @@ static inline void add_gradient_sums(const lk_cpu_call *call, const room *own, s
       lk_fetch_early(dy, at + ahead);
       lk_fetch_early(x, at + ahead);
       lk_real gradient = lk_load(dy, at, n);
+      /* Before the store, for which it would wait if their addresses end alike. */
+      lk_real centred = lk_load(x, at, n) - centre;
       if (y.data) {
         lk_fetch_early(y, at + ahead);
         gradient = lk_real_relu_grad(lk_load(y, at, n), gradient);
         lk_store(passed, at, n, gradient);
       }
       sum += gradient;
-      product += gradient * (lk_load(x, at, n) - centre);
+      product += gradient * centred;
     }
     lk_store(sums, i, n, sum);
     lk_store(products, i, n, product);
   });
 }
 
+static inline void add_bf16_gradient_sums(const lk_cpu_call *call, const room *own, size_t start,
+                                          size_t length, size_t count) {
+  add_gradient_sums(call, own, start, length, count, true);
+}
+
+static inline void add_any_gradient_sums(const lk_cpu_call *call, const room *own, size_t start,
+                                         size_t length, size_t count) {
+  add_gradient_sums(call, own, start, length, count, false);
+}
+
 static lk_status run_sums(const lk_cpu_call *call) {
   room own = room_of(call, call->part);
   memcpy(own.rows[2], call->operands[SUMS_STATISTICS], norm_of(call)->channels * sizeof(float));
-  sum_periods(call, &own, add_gradient_sums);
+  if (norm_of(call)->all_bf16) sum_periods(call, &own, add_bf16_gradient_sums);
+  if (!norm_of(call)->all_bf16) sum_periods(call, &own, add_any_gradient_sums);
   return LK_OK;
 }
 
@@ -229,7 +262,7 @@ static void finish_sums(const lk_cpu_call *call) {
 
 /* ---- normalize_grad: dx = dy * factor + x * slope + shift ---- */
 
-static lk_status run_gradient(const lk_cpu_call *call) {
+LK_INLINE void differentiate(const lk_cpu_call *call, bool all_bf16) {
   enum { DY, X, STATISTICS, SCALE, SUMS, DX };
   const norm *kernel = norm_of(call);
   size_t channels = kernel->channels;
@@ -246,19 +279,35 @@ static lk_status run_gradient(const lk_cpu_call *call) {
   for (int row = 0; row < ROWS_OF_ROOM; row++)
     repeat_channels(kernel, own.rows[row]);
 
-  lk_floats dy = lk_operand(call, DY);
-  lk_floats x = lk_operand(call, X);
-  lk_floats dx = lk_operand(call, DX);
+  lk_floats dy = image_at(call, DY, all_bf16);
+  lk_floats x = image_at(call, X, all_bf16);
+  lk_floats dx = image_at(call, DX, all_bf16);
   lk_range span = span_of(call);
   for (size_t start = span.begin; start < span.end; start += kernel->period) {
     LK_EACH_VECTOR(LK_MIN(kernel->period, span.end - start), {
       lk_real shared = lk_load(x, start + i, n) * lk_load(lk_fp32(own.rows[1]), i, n) +
                        lk_load(lk_fp32(own.rows[2]), i, n);
+      lk_fetch_early(x, start + i + AHEAD);
+      lk_fetch_early(dy, start + i + AHEAD);
       lk_store(dx, start + i, n,
                lk_load(dy, start + i, n) * lk_load(lk_fp32(own.rows[0]), i, n) + shared);
     });
   }
+}
+
+static lk_status run_gradient(const lk_cpu_call *call) {
+  if (norm_of(call)->all_bf16) differentiate(call, true);
+  if (!norm_of(call)->all_bf16) differentiate(call, false);
   return LK_OK;
+}
+
+/* The images are the operands that are shaped like the first. */
+static bool has_only_bf16_images(const lk_cpu_request *request, const lk_shape *shape) {
+  for (int i = 0; i < request->node->input_count + request->node->output_count; i++) {
+    const lk_type *type = &lk_operand_info(request, i)->type;
+    if (lk_shape_equal(&type->shape, shape) && type->dtype != LK_BF16) return false;
+  }
+  return true;
 }
 
 static lk_status prepare(const lk_cpu_request *request, lk_cpu_kernel *cpu) {
@@ -267,6 +316,7 @@ static lk_status prepare(const lk_cpu_request *request, lk_cpu_kernel *cpu) {
   const lk_shape *shape = &lk_operand_info(request, 0)->type.shape;
   kernel->channels = (size_t)shape->dims[1];
   kernel->elements = lk_elements(shape);
+  kernel->all_bf16 = has_only_bf16_images(request, shape);
   kernel->period = kernel->channels;
   while (kernel->channels < MIN_PERIOD &&
          (kernel->period < MIN_PERIOD || kernel->period % LK_LANES))

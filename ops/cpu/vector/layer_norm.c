@@ -47,6 +47,7 @@ static void gradient_row(const lk_cpu_call *call, size_t row, float *sums) {
   lk_real total = {0};
   lk_real along = {0};
   LK_EACH_VECTOR(width, {
+    lk_fetch_early(addend.data ? addend : dx, 2 * width + i);
     lk_real gradient = lk_load(dy, i, n);
     lk_real product = gradient * (lk_load(x, i, n) - mean) * inverse;
     lk_accumulate(lk_fp32(sums), i, n, product);
@@ -57,6 +58,8 @@ static void gradient_row(const lk_cpu_call *call, size_t row, float *sums) {
   float shift = call->kernel->attrs.uncentred ? 0 : lk_lane_sum(total) / (float)width;
   float slope = lk_lane_sum(along) / (float)width * inverse;
   LK_EACH_VECTOR(width, {
+    lk_fetch_early(dy, 2 * width + i);
+    lk_fetch_early(x, 2 * width + i);
     lk_real scaled = lk_load(dy, i, n) * lk_load(scale, i, n);
     lk_real value = (scaled - shift - (lk_load(x, i, n) - mean) * slope) * inverse;
     lk_store(dx, i, n, addend.data ? value + lk_load(addend, i, n) : value);

@@ -7,7 +7,7 @@
 #include <stdalign.h>
 
 enum { IN, OUT };
-enum { RUN = 128, BAND = 2048 };
+enum { RUN = 128, BAND = 2048, LINES_AT_ONCE = 4, AHEAD = 2048 };
 
 typedef struct sum {
   lk_cpu_kernel cpu;
@@ -32,6 +32,21 @@ static lk_floats line_at(const sum *kernel, lk_floats first, size_t line) {
    : (kernel)->join == LK_FORMULA_MUL ? function(LK_FORMULA_MUL, LK_AS_IT_IS, __VA_ARGS__)         \
                                       : function(LK_FORMULA_MAXIMUM, LK_AS_IT_IS, __VA_ARGS__))
 
+/* In their order, but going to the totals only once for them all. */
+LK_INLINE void join_lines_into(lk_formula join, lk_term term, float *totals, lk_floats first,
+                               size_t pitch, size_t width) {
+  const size_t ahead = LK_MAX(LINES_AT_ONCE, AHEAD / width) * pitch;
+  LK_EACH_VECTOR(width, {
+    lk_real total = lk_load(lk_fp32(totals), i, n);
+    LK_UNROLLED
+    for (size_t line = 0; line < LINES_AT_ONCE; line++) {
+      lk_fetch_early(first, line * pitch + i + ahead);
+      total = lk_join(join, total, lk_load_term(term, first, line * pitch + i, n));
+    }
+    lk_store(lk_fp32(totals), i, n, total);
+  });
+}
+
 LK_INLINE void join_across(lk_formula join, lk_term term, const sum *kernel, lk_floats in,
                            lk_range lines, lk_floats out, size_t width) {
   alignas(LK_ALIGNMENT) float recent[BAND];
@@ -39,7 +54,12 @@ LK_INLINE void join_across(lk_formula join, lk_term term, const sum *kernel, lk_
   for (size_t begin = lines.begin; begin < lines.end; begin += RUN) {
     float *run = begin == lines.begin ? total : recent;
     lk_start_totals(join, run, width);
-    for (size_t line = begin; line < LK_MIN(lines.end, begin + RUN); line++)
+    size_t end = LK_MIN(lines.end, begin + RUN);
+    size_t line = begin;
+    for (; kernel->of.summed.rank == 1 && line + LINES_AT_ONCE <= end; line += LINES_AT_ONCE)
+      join_lines_into(join, term, run, line_at(kernel, in, line),
+                      (size_t)kernel->of.summed_view.strides[0], width);
+    for (; line < end; line++)
       lk_join_into(join, term, run, line_at(kernel, in, line), width);
     if (run != total) lk_join_into(join, LK_AS_IT_IS, total, lk_fp32(run), width);
   }

@@ -270,14 +270,49 @@ lk_tile_place lk_locate_tile(const lk_tiling *tiling, void *const *tensors, size
   return place;
 }
 
+/* Whether the tiling only moves rows that are long enough to be taken as bytes. */
+static bool moves_bytes(const lk_tiling *tiling) {
+  const struct lk_walk_tensor *tensors = tiling->walk.tensors;
+  return tiling->tensor_count == 2 && tiling->chain.step_count == 1 &&
+         tiling->chain.steps[0].formula == LK_FORMULA_COPY &&
+         tiling->dtypes[0] == tiling->dtypes[1] && is_direct(tiling->dtypes[0], &tensors[0]) &&
+         is_direct(tiling->dtypes[1], &tensors[1]) && tiling->walk.rows > 1 &&
+         tiling->walk.columns >= (size_t)2 * LK_LANES;
+}
+
+/* The processor would not find the next rows by itself, where they lie apart. */
+static void move_rows(const lk_tiling *tiling, const lk_tile_place *place) {
+  enum { AHEAD_BYTES = 4096 };
+  const size_t size = lk_dtype_size(tiling->dtypes[0]);
+  const size_t bytes = place->size.columns * size;
+  const int64_t to_pitch = tiling->walk.tensors[0].row_stride * (int64_t)size;
+  const int64_t from_pitch = tiling->walk.tensors[1].row_stride * (int64_t)size;
+  const size_t ahead = lk_ceil_div(AHEAD_BYTES, bytes);
+  for (int64_t row = 0; row < (int64_t)place->size.rows; row++) {
+    char *to = place->corners[0] + row * to_pitch;
+    char *from = place->corners[1] + row * from_pitch;
+    size_t done = 0;
+    for (; done + sizeof(lk_real) <= bytes; done += sizeof(lk_real)) {
+      lk_fetch_early((lk_floats){to, true}, (ahead * (size_t)to_pitch + done) / 2);
+      lk_fetch_early((lk_floats){from, true}, (ahead * (size_t)from_pitch + done) / 2);
+      lk_store((lk_floats){to + done, false}, 0, LK_LANES,
+               lk_load((lk_floats){from + done, false}, 0, LK_LANES));
+    }
+    if (done < bytes) memmove(to + done, from + done, bytes - done);
+  }
+}
+
 void lk_run_tiles(const lk_tiling *tiling, const lk_cpu_call *call, void *const *tensors) {
   alignas(LK_ALIGNMENT) float buffer[LK_TILE];
   const struct lk_walk_tensor *out = &tiling->walk.tensors[0];
+  const bool moves = moves_bytes(tiling);
   lk_range tiles =
       lk_part_of(call, lk_elements(&tiling->walk.outer) * tiling->down * tiling->across);
   for (size_t number = tiles.begin; number < tiles.end; number++) {
     lk_tile_place place = lk_locate_tile(tiling, tensors, number);
-    if (is_direct(tiling->dtypes[0], out)) {
+    if (moves) {
+      move_rows(tiling, &place);
+    } else if (is_direct(tiling->dtypes[0], out)) {
       lk_floats floats = {place.corners[0], tiling->dtypes[0] == LK_BF16};
       run_steps(tiling, &place, (lk_tile){floats, out->row_stride});
     } else {

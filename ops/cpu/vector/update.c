@@ -2,6 +2,8 @@
  * With panels it goes by bands of rows, and packs each while it is in cache. */
 #include "ops/cpu/vector/multiply.h"
 
+enum { AHEAD = 512 };
+
 typedef struct update {
   lk_cpu_kernel cpu;
   lk_update_rule rule;
@@ -37,6 +39,12 @@ LK_INLINE void update_range(const lk_cpu_call *call, lk_range range, lk_update_t
   lk_floats second = lk_fp32(operands[LK_UPDATE_SECOND_MOMENT]);
   LK_EACH_VECTOR(lk_range_size(range), {
     size_t at = range.begin + i;
+    for (int k = LK_UPDATE_GRADIENTS; k < input_count; k++)
+      lk_fetch_early(lk_fp32(operands[k]), at + AHEAD);
+    lk_fetch_early(master, at + AHEAD);
+    if (first.data) lk_fetch_early(first, at + AHEAD);
+    if (is_adam) lk_fetch_early(second, at + AHEAD);
+    if (copy.data) lk_fetch_early(copy, at + AHEAD);
     lk_real gradient = lk_load(lk_fp32(operands[LK_UPDATE_GRADIENTS]), at, n);
     for (int k = LK_UPDATE_GRADIENTS + 1; k < input_count; k++)
       gradient += lk_load(lk_fp32(operands[k]), at, n);
