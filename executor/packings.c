@@ -4,8 +4,8 @@
 
 #include <stdlib.h>
 
-/* With more rows, packing is under 3% of a product. A smaller matrix stays in cache. */
-enum { MOST_ROWS = 256, LEAST_ELEMENTS = 1 << 16, MOST_BYTES = 64 << 20 };
+/* A smaller matrix stays in cache. */
+enum { LEAST_ELEMENTS = 1 << 16, MOST_BYTES = 64 << 20 };
 
 int lk_weight_behind(const lk_graph *g, lk_value value) {
   for (const lk_node *view; (view = lk_made_by(g, value, &lk_op_reshape));)
@@ -23,7 +23,7 @@ static int factor_of(const lk_graph *g, const lk_node *node, const lk_packing_ru
   int weight = lk_weight_behind(g, factor);
   bool suits = weight >= 0 && layout->slots[weight].bucket >= 0 &&
                !lk_goes_by_rows(layout, weight) && lk_weight_dtype(layout, weight) == layout->low &&
-               (double)lk_dim(g, node->outputs[0], 0) * rules->growth <= MOST_ROWS &&
+               (double)lk_dim(g, node->outputs[0], 0) * rules->growth <= LK_MOST_PACKED_ROWS &&
                lk_dim(g, node->outputs[0], 1) % rules->form.width == 0 &&
                lk_size_of(g, factor) >= LEAST_ELEMENTS &&
                (size_t)lk_dim(g, factor, 0) >= rules->workers * LK_BAND_ROWS;

@@ -6,6 +6,10 @@
 #include "executor/buckets.h"
 #include "ops/kernel.h"
 
+/* With more rows, packing is under 3% of a product. Such a product never takes the optimizer's
+ * panels, and no other takes batch norm's moments, so that packing changes no bit of those. */
+enum { LK_MOST_PACKED_ROWS = 256 };
+
 struct lk_packing {
   int weight;
   lk_slot slot;

@@ -11,12 +11,13 @@
 #define UNPACKED " --memory-limit 10000"
 
 /* It has depths that fill no whole vector, a short last band, weights of both orientations, a
- * recurrence, and a matrix that two products see in different shapes. */
+ * batch norm, a recurrence, and a matrix that two products see in different shapes. */
 static lk_graph *wide_layers(void) {
   lk_graph *g = new_graph();
   lk_init small = {.deviation = 0.05};
   lk_value x = lk_input(g, "x", LK_F32, LK_SHAPE(LK_UNKNOWN, 213));
-  x = lk_tanh(g, lk_matmul(g, x, lk_parameter(g, "first", LK_SHAPE(213, 320), small)));
+  x = lk_matmul(g, x, lk_parameter(g, "first", LK_SHAPE(213, 320), small));
+  x = lk_tanh(g, add_batch_norm(g, "norm", x));
   lk_value shared = lk_parameter(g, "recurrent", LK_SHAPE(320, 320), small);
   for (int step = 0; step < 4; step++)
     x = lk_tanh(g, lk_linear(g, x, shared, LK_NO_VALUE));

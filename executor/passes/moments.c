@@ -2,6 +2,7 @@
  * take it, so this pass comes after the layout, and asks the target. */
 #include "executor/passes/passes.h"
 
+#include "executor/packings.h"
 #include "ops/ops.h"
 
 /* The node whose whole output `reader` takes the moments of, with the same channels; or NULL. */
@@ -11,7 +12,8 @@ static lk_node *source_of(const lk_graph *g, const lk_node *reader) {
   lk_value storage = lk_info(g, x)->storage;
   const lk_node *source = lk_info(g, storage)->producer;
   bool suits =
-      source->op == &lk_op_conv || (source->op == &lk_op_gemm && lk_rank_of(g, storage) == 2);
+      source->op == &lk_op_conv || (source->op == &lk_op_gemm && lk_rank_of(g, storage) == 2 &&
+                                    lk_dim(g, storage, 0) > LK_MOST_PACKED_ROWS);
   if (!suits || lk_size_of(g, x) == 0 || lk_size_of(g, x) != lk_size_of(g, storage) ||
       lk_dim(g, x, 1) != lk_dim(g, storage, 1))
     return NULL;

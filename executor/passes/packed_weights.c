@@ -19,8 +19,9 @@ lk_status lk_use_packed_weights(lk_graph **graph, const lk_state_layout *layout)
   lk_graph *g = rewrite.to;
   for (lk_node *node; (node = lk_rewrite_next(&rewrite));) {
     bool packs = node->op == &lk_op_pack_panels;
-    bool multiplies =
-        node->op == &lk_op_gemm && !node->attrs.transpose_a && lk_size_of(g, node->inputs[0]) > 0;
+    bool multiplies = node->op == &lk_op_gemm && !node->attrs.transpose_a &&
+                      lk_size_of(g, node->inputs[0]) > 0 &&
+                      lk_dim(g, node->inputs[0], 0) <= LK_MOST_PACKED_ROWS;
     lk_value panels = packs || multiplies
                           ? panels_for(g, layout, node->inputs[multiplies], node->attrs.transpose_b)
                           : LK_NO_VALUE;
