@@ -71,8 +71,9 @@ static lk_status sort_buckets(lk_state_layout *layout, int weight_count, finish 
 }
 
 static void place_bucket(lk_state_layout *layout, lk_bucket *bucket, const lk_comm *comm) {
-  /* NCCL needs shards of one size. */
-  bucket->count = lk_round_up(bucket->count, LK_SHARD_GRAIN * (size_t)comm->size);
+  /* NCCL needs shards of one size, and the next bucket must be aligned. */
+  _Static_assert(ALIGNED_ELEMENTS % LK_SHARD_GRAIN == 0, "shards would differ");
+  bucket->count = lk_round_up(bucket->count, ALIGNED_ELEMENTS * (size_t)comm->size);
   lk_range shards = {(size_t)comm->first_shard, (size_t)comm->first_shard + (size_t)comm->members};
   bucket->held = layout->sharded && !bucket->by_rows
                      ? lk_shard_span(bucket->count, shards, (size_t)comm->size)

@@ -6,6 +6,7 @@ lk_status lk_lower_step(lk_graph **graph, const void *context) {
   LK_TRY(lk_keep_rows_apart(graph, duty));
   LK_TRY(lk_update_ranges(graph, duty->updates));
   LK_TRY(lk_chunk_logits(graph, duty->chunking));
+  if (duty->is_for_gpu) LK_TRY(lk_rectify_norms(graph));
   LK_TRY(lk_fuse_epilogues(graph));
   LK_TRY(lk_join_long_sums(graph));
   LK_TRY(lk_pack_shared_factors(graph, duty->panel_form));
@@ -13,7 +14,7 @@ lk_status lk_lower_step(lk_graph **graph, const void *context) {
   LK_TRY(lk_use_packed_weights(graph, duty->layout));
   LK_TRY(lk_parallelize(graph, duty));
   LK_TRY(lk_fuse_chains(graph));
-  if (duty->fuses_reductions) LK_TRY(lk_fuse_reductions(graph));
+  LK_TRY(lk_fuse_reductions(graph, duty->is_for_gpu));
   return lk_lay_out(graph);
 }
 

@@ -36,4 +36,8 @@ typedef struct lk_handle {
  */
 void lk_order_lanes(lk_handle *handles, int count);
 
+/* Marks the nodes of a laid-out graph whose results are only stored, such as weights' gradients.
+ * The marks are in the graph's arena; NULL without memory. */
+bool *lk_find_side_work(const lk_graph *g);
+
 #endif

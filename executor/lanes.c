@@ -2,6 +2,24 @@
 
 #include "ops/ops.h"
 
+bool *lk_find_side_work(const lk_graph *g) {
+  bool *is_aside = lk_arena_alloc(g->arena, (size_t)g->node_count, sizeof *is_aside);
+  bool *is_urgent = lk_arena_alloc(g->arena, (size_t)g->value_count, sizeof *is_urgent);
+  if (!is_aside || !is_urgent) return NULL;
+  for (int i = 0; i < g->result_count; i++)
+    is_urgent[lk_info(g, g->results[i].value)->storage] = true;
+  for (int i = g->node_count - 1; i >= 0; i--) {
+    const lk_node *node = g->nodes[i];
+    if (node->op->view || node->op->traits & LK_LEAF) continue;
+    is_aside[i] = node->op == &lk_op_store || !(node->op->traits & (LK_EFFECT | LK_COLLECTIVE));
+    for (int k = 0; k < node->output_count; k++)
+      is_aside[i] &= !is_urgent[node->outputs[k]];
+    for (int k = 0; !is_aside[i] && k < node->input_count; k++)
+      is_urgent[lk_info(g, node->inputs[k])->storage] = true;
+  }
+  return is_aside;
+}
+
 static bool conflict(const lk_handle *earlier, const lk_handle *later) {
   if (earlier->op == &lk_op_barrier || later->op == &lk_op_barrier) return true;
   for (int i = 0; i < earlier->access_count; i++) {

@@ -3,7 +3,10 @@
 #include "ops/ops.h"
 #include "runtime/device.h"
 
+#include <limits.h>
 #include <string.h>
+
+enum { SIDE_LAG = 16 }; /* How many nodes the side lane may fall behind. */
 
 /* Several storages are one buffer when each is computed in the place of the one before. */
 typedef struct buffer {
@@ -14,6 +17,8 @@ typedef struct buffer {
 
 typedef struct planner {
   const lk_graph *graph;
+  const size_t *scratch_bytes;
+  const bool *is_aside;
   lk_memory_plan *plan;
   buffer *buffers;
   lk_range *gaps; /* In the workspace, in order of address. */
@@ -28,19 +33,32 @@ static size_t bytes_of(const lk_graph *g, lk_value value) {
   return lk_type_bytes(&lk_info(g, value)->type);
 }
 
+static bool runs_aside(const planner *self, const lk_node *node) {
+  return self->is_aside && self->is_aside[node->place];
+}
+
+/* The side lane's own values stay in order with their readers. */
+static void note_use(planner *self, const lk_node *node, lk_value value) {
+  lk_value storage = lk_info(self->graph, value)->storage;
+  bool lags = value && runs_aside(self, node) && !node->attrs.direct &&
+              !runs_aside(self, lk_info(self->graph, storage)->producer);
+  int *last_use = &self->buffers[storage].last_use;
+  *last_use = LK_MAX(*last_use, node->place + (lags ? SIDE_LAG : 0));
+}
+
 static void find_last_uses(planner *self) {
   const lk_graph *g = self->graph;
   for (int i = 0; i < g->node_count; i++) {
     const lk_node *node = g->nodes[i];
     if (node->op->view) continue;
     for (int k = 0; k < node->input_count; k++)
-      self->buffers[lk_info(g, node->inputs[k])->storage].last_use = i;
+      note_use(self, node, node->inputs[k]);
     for (int k = 0; k < node->output_count; k++)
       self->buffers[node->outputs[k]] = (buffer){node->outputs[k], i, UNPLACED};
   }
   for (int i = 0; i < g->result_count; i++)
     if (g->results[i].role == LK_FETCHED)
-      self->buffers[lk_info(g, g->results[i].value)->storage].last_use = g->node_count;
+      self->buffers[lk_info(g, g->results[i].value)->storage].last_use = INT_MAX;
 }
 
 /* Whether `node` is the last to read the buffer of `value`, which fills it as `like` would. */
@@ -144,15 +162,23 @@ static void give_back(planner *self, size_t offset, size_t bytes) {
   self->gaps[index] = gap;
 }
 
-static void free_if_done(planner *self, const lk_node *node, lk_value value) {
+static void free_if_done(planner *self, int place, lk_value value) {
   lk_value owner = owner_of(self, value);
-  if (!value || self->buffers[owner].state != LIVE || self->buffers[owner].last_use > node->place)
-    return;
+  if (!value || self->buffers[owner].state != LIVE || self->buffers[owner].last_use > place) return;
   self->buffers[owner].state = FREED;
   give_back(self, self->plan->storages[owner].offset, bytes_of(self->graph, owner));
 }
 
-static void place_temporaries(planner *self, const lk_node *node, size_t scratch_bytes) {
+/* Frees what `node` has used, as far as the nodes after `place` do not. */
+static void free_after(planner *self, const lk_node *node, int place) {
+  give_back(self, self->plan->scratch[node->place], self->scratch_bytes[node->place]);
+  for (int k = 0; k < node->input_count; k++)
+    free_if_done(self, place, node->inputs[k]);
+  for (int k = 0; k < node->output_count; k++)
+    free_if_done(self, place, node->outputs[k]);
+}
+
+static void place_temporaries(planner *self, const lk_node *node) {
   for (int k = 0; k < node->output_count; k++) {
     lk_value out = node->outputs[k];
     lk_value owner = owner_of(self, out);
@@ -163,31 +189,33 @@ static void place_temporaries(planner *self, const lk_node *node, size_t scratch
     }
     self->plan->storages[out] = self->plan->storages[owner];
   }
-  self->plan->scratch[node->place] = take(self, scratch_bytes);
-  give_back(self, self->plan->scratch[node->place], scratch_bytes);
-  for (int k = 0; k < node->input_count; k++)
-    free_if_done(self, node, node->inputs[k]);
-  for (int k = 0; k < node->output_count; k++)
-    free_if_done(self, node, node->outputs[k]);
+  self->plan->scratch[node->place] = take(self, self->scratch_bytes[node->place]);
+  if (!runs_aside(self, node)) free_after(self, node, node->place);
 }
 
-lk_status lk_plan_memory(const lk_graph *graph, const size_t *scratch_bytes, lk_memory_plan *out) {
+lk_status lk_plan_memory(const lk_graph *graph, const size_t *scratch_bytes, const bool *is_aside,
+                         lk_memory_plan *out) {
   size_t values = (size_t)graph->value_count;
   *out = (lk_memory_plan){
       .storages = lk_arena_alloc(graph->arena, values, sizeof(lk_location)),
       .scratch = lk_arena_alloc(graph->arena, (size_t)graph->node_count, sizeof(size_t))};
   planner self = {.graph = graph,
+                  .scratch_bytes = scratch_bytes,
+                  .is_aside = is_aside,
                   .plan = out,
                   .buffers = lk_arena_alloc(graph->arena, values, sizeof(buffer)),
-                  .gaps = lk_arena_alloc(graph->arena, values + 1, sizeof(lk_range))};
+                  .gaps = lk_arena_alloc(graph->arena, values + SIDE_LAG + 1, sizeof(lk_range))};
   LK_ALLOCATED(out->storages && out->scratch && self.buffers && self.gaps);
   find_last_uses(&self);
   for (int i = 0; i < graph->node_count; i++) {
     if (graph->nodes[i]->op->in_place_inputs) reuse_an_input(&self, graph->nodes[i]);
     place_stored_values(&self, graph->nodes[i]);
   }
-  for (int i = 0; i < graph->node_count; i++)
-    if (!graph->nodes[i]->op->view) place_temporaries(&self, graph->nodes[i], scratch_bytes[i]);
+  for (int i = 0; i < graph->node_count; i++) {
+    if (!graph->nodes[i]->op->view) place_temporaries(&self, graph->nodes[i]);
+    if (is_aside && i >= SIDE_LAG && is_aside[i - SIDE_LAG])
+      free_after(&self, graph->nodes[i - SIDE_LAG], i);
+  }
   return LK_OK;
 }
 

@@ -15,6 +15,7 @@ typedef struct builder {
   lk_memory_plan memory;
   lk_kernel **kernels;   /* Per node, until a handle takes it. */
   size_t *scratch_bytes; /* Per node. */
+  bool *is_aside;        /* Per node, or NULL if the side lane is not used. */
 } builder;
 
 static bool needs_kernel(const lk_graph *g, const lk_node *node) {
@@ -39,7 +40,11 @@ static lk_status prepare_kernels(builder *self, lk_target *target, const lk_op_d
     LK_TRY(lk_node_context(status, node));
     self->scratch_bytes[i] = self->kernels[i]->workspace_bytes;
   }
-  return lk_plan_memory(g, self->scratch_bytes, &self->memory);
+  if (target->has_side_lane && !target->workspace_limit) {
+    self->is_aside = lk_find_side_work(g);
+    LK_ALLOCATED(self->is_aside);
+  }
+  return lk_plan_memory(g, self->scratch_bytes, self->is_aside, &self->memory);
 }
 
 static void discard_kernels(builder *self) {
@@ -155,6 +160,7 @@ static lk_status add_launch(builder *self, const lk_node *node) {
                      .op = node->op,
                      .kernel = kernel,
                      .access_count = operands + 1};
+  if (self->is_aside && self->is_aside[node->place]) draft.lane = LK_LANE_SIDE;
   draft.operands = describe_operands(self->graph, node, &self->plan->arena);
   LK_ALLOCATED(draft.operands);
   if (node->op->multiply_adds) draft.multiply_adds = node->op->multiply_adds(self->graph, node);

@@ -56,6 +56,17 @@ lk_status lk_plan_create(const lk_graph *laid_out, lk_target *target, lk_plan **
 const lk_tensor *lk_plan_feed(const lk_plan *plan, const char *name);
 lk_status lk_plan_send(lk_plan *plan, const char *name);
 
+/* All samples of one input in device memory, and room there for the numbers of one run's. */
+typedef struct lk_held_samples {
+  lk_tensor samples;
+  int64_t *numbers;
+} lk_held_samples;
+
+/* In place of filling and sending: has the device pick these samples. Each must take at least as
+ * many bytes as its number does. */
+lk_status lk_plan_pick(lk_plan *plan, const char *name, const lk_held_samples *from,
+                       const int64_t *numbers);
+
 /* Starts the other handles. `regions` has all but LK_CONSTANTS and LK_FEEDS, and must be the same
  * in every run. */
 lk_status lk_plan_start(lk_plan *plan, char *const *regions);

@@ -181,7 +181,7 @@ static lk_status assess(chooser *self, choice *scheme) {
   mark_dropped(self, scheme);
   lk_status status =
       lk_repeat_nodes(self->graph, self->scratch_bytes, self->dropped, self->turn, &arena, &trial);
-  if (status == LK_OK) status = lk_plan_memory(trial.graph, trial.scratch_bytes, &memory);
+  if (status == LK_OK) status = lk_plan_memory(trial.graph, trial.scratch_bytes, NULL, &memory);
   scheme->workspace_bytes = memory.workspace_bytes;
   scheme->cost = trial.cost;
   lk_arena_free(&arena);

@@ -6,7 +6,7 @@
 
 #include <string.h>
 
-static const lk_handle *find_port(const lk_handle *ports, int count, const char *name) {
+static lk_handle *find_port(lk_handle *ports, int count, const char *name) {
   for (int i = 0; i < count; i++)
     if (strcmp(ports[i].name, name) == 0) return &ports[i];
   return NULL;
@@ -18,7 +18,7 @@ const lk_tensor *lk_plan_feed(const lk_plan *plan, const char *name) {
 }
 
 const lk_tensor *lk_plan_fetch(const lk_plan *plan, const char *name) {
-  const lk_handle *fetches = plan->handles + plan->handle_count - plan->fetch_count;
+  lk_handle *fetches = plan->handles + plan->handle_count - plan->fetch_count;
   const lk_handle *port = find_port(fetches, plan->fetch_count, name);
   return port ? &port->host : NULL;
 }
@@ -27,12 +27,44 @@ static size_t next_set_start(const lk_plan *plan) {
   return (size_t)plan->next_set * plan->feed_bytes;
 }
 
+static char *next_place_of(const lk_plan *plan, const lk_handle *port) {
+  return plan->feeds + next_set_start(plan) + port->accesses[0].address;
+}
+
 lk_status lk_plan_send(lk_plan *plan, const char *name) {
   lk_device *device = &plan->target->device;
   const lk_handle *port = find_port(plan->handles, plan->feed_count, name);
   if (!port || device->is_host) return LK_OK;
-  char *to = plan->feeds + next_set_start(plan) + port->accesses[0].address;
-  return device->copy(device, port->lane, to, port->host.data, lk_type_bytes(&port->host.type));
+  return device->copy(device, port->lane, next_place_of(plan, port), port->host.data,
+                      lk_type_bytes(&port->host.type));
+}
+
+static lk_status prepare_gather(lk_graph *g, lk_target *target, const lk_type *all,
+                                lk_handle *port) {
+  lk_value samples = lk_input(g, "samples", all->dtype, all->shape);
+  lk_value numbers = lk_input(g, "numbers", LK_I64, LK_SHAPE(port->host.type.shape.dims[0]));
+  lk_output(g, "picked", lk_gather(g, samples, numbers, 0));
+  LK_TRY(lk_lay_out(&g));
+  return target->prepare(target, g, lk_info(g, g->results[0].value)->producer, &port->kernel);
+}
+
+lk_status lk_plan_pick(lk_plan *plan, const char *name, const lk_held_samples *from,
+                       const int64_t *numbers) {
+  lk_device *device = &plan->target->device;
+  lk_handle *port = find_port(plan->handles, plan->feed_count, name);
+  if (!port->kernel) {
+    LK_DOING(LK_PREPARING, "the compilation of a kernel");
+    lk_graph *g = NULL;
+    LK_TRY(lk_graph_create(&g));
+    lk_status status = prepare_gather(g, plan->target, &from->samples.type, port);
+    lk_graph_destroy(g);
+    LK_TRY(status);
+  }
+  size_t bytes = (size_t)port->host.type.shape.dims[0] * sizeof *numbers;
+  memcpy(port->host.data, numbers, bytes);
+  LK_TRY(device->copy(device, port->lane, from->numbers, port->host.data, bytes));
+  void *operands[] = {from->samples.data, from->numbers, next_place_of(plan, port)};
+  return port->kernel->launch(port->kernel, port->lane, operands, NULL);
 }
 
 /* Makes `lane` wait for all that `leader` has so far. Such events are numbered after the handles.
@@ -64,6 +96,7 @@ static lk_status start_handle(lk_plan *plan, const lk_handle *handle, char *cons
 static lk_status start_handles(lk_plan *plan, char *const *regions) {
   lk_device *device = &plan->target->device;
   LK_TRY(follow(plan, LK_LANE_COMMUNICATION, LK_LANE_COMPUTE));
+  LK_TRY(follow(plan, LK_LANE_SIDE, LK_LANE_COMPUTE));
   for (int i = plan->feed_count; i < plan->handle_count; i++) {
     lk_handle *handle = &plan->handles[i];
     for (int lane = 0; lane < LK_LANE_COUNT; lane++)
@@ -74,6 +107,7 @@ static lk_status start_handles(lk_plan *plan, char *const *regions) {
     lk_pulse();
     if (handle->event != LK_NO_EVENT) LK_TRY(device->record(device, handle->lane, handle->event));
   }
+  LK_TRY(follow(plan, LK_LANE_COMPUTE, LK_LANE_SIDE));
   return follow(plan, LK_LANE_COMPUTE, LK_LANE_COMMUNICATION);
 }
 

@@ -53,6 +53,8 @@ struct lk_target {
   /* A chunk of logits goes over the projection's weights and their gradient again, and needs this
    * many rows to hide that: more, where products are faster for the same memory. */
   int64_t chunk_rows;
+  int64_t class_multiple; /* Its fast products need rows of logits padded to this; or 0. */
+  bool has_side_lane;
   size_t workspace_limit; /* A plan that would take more recomputes values. 0 sets none. */
   size_t large_workspace; /* The same, but only for batch norm's outputs. */
 };

@@ -1,5 +1,5 @@
 /* Losses and scores per target, on logits [rows, classes] and int64 labels [rows]. attrs.rate is
- * the label smoothing. */
+ * the label smoothing. The last attrs.index columns are padding, and no classes. */
 #include "ops/ops.h"
 
 #include <inttypes.h>
@@ -15,6 +15,9 @@ static lk_status per_row_infer(lk_node *node, const lk_type *in, lk_type *out) {
   LK_TRY(lk_require_float(in, "the logits"));
   LK_TRY(lk_require_rank(in, 2, "the logits"));
   LK_REQUIRE(in->shape.dims[1] != 0, "the logits %s have no classes", LK_SHOW(in->shape));
+  LK_REQUIRE(
+      node->attrs.index == 0 || (node->attrs.index > 0 && node->attrs.index < in->shape.dims[1]),
+      "the logits %s cannot have %d columns of padding", LK_SHOW(in->shape), node->attrs.index);
   LK_REQUIRE(node->attrs.rate >= 0 && node->attrs.rate <= 1, "the smoothing must be from 0 to 1");
   for (int i = 0; i < node->output_count; i++)
     out[i] = (lk_type){in->dtype, LK_SHAPE(in->shape.dims[0])};
@@ -29,16 +32,17 @@ static double target_share(const lk_node *node, size_t classes, size_t choice, i
 
 static lk_status cross_entropy_reference(const lk_node *node, const lk_tensor *in,
                                          const lk_tensor *out) {
-  size_t classes = (size_t)in->type.shape.dims[1];
+  size_t width = (size_t)in->type.shape.dims[1];
+  size_t classes = width - (size_t)node->attrs.index;
   for (size_t row = 0; row < lk_size(out); row++) {
     int64_t label = lk_get_integer(&in[1], row);
     LK_TRY(lk_check_label(label, classes));
     if (label == LK_IGNORED_LABEL) continue;
-    double total = lk_log_sum_exp(in, row * classes, classes);
+    double total = lk_log_sum_exp(in, row * width, classes);
     double loss = total;
     for (size_t choice = 0; choice < classes; choice++) {
       double share = target_share(node, classes, choice, label);
-      if (share > 0) loss -= share * lk_get(in, row * classes + choice);
+      if (share > 0) loss -= share * lk_get(in, row * width + choice);
     }
     lk_set(&out[0], row, loss);
     lk_set(&out[1], row, total);
@@ -83,14 +87,15 @@ static lk_status gradient_infer(lk_node *node, const lk_type *in, lk_type *out) 
 
 static lk_status gradient_reference(const lk_node *node, const lk_tensor *in,
                                     const lk_tensor *out) {
-  size_t classes = (size_t)in->type.shape.dims[1];
+  size_t width = (size_t)in->type.shape.dims[1];
+  size_t classes = width - (size_t)node->attrs.index;
   for (size_t i = 0; i < lk_size(out); i++) {
-    size_t row = i / classes;
+    size_t row = i / width;
     int64_t label = lk_get_integer(&in[1], row);
-    if (label == LK_IGNORED_LABEL) continue;
+    if (label == LK_IGNORED_LABEL || i % width >= classes) continue;
     double probability = exp(lk_get(in, i) - lk_get(&in[2], row));
     lk_set(out, i,
-           (probability - target_share(node, classes, i % classes, label)) * lk_get(&in[3], row));
+           (probability - target_share(node, classes, i % width, label)) * lk_get(&in[3], row));
   }
   return LK_OK;
 }
@@ -109,14 +114,14 @@ const lk_op_def lk_op_cross_entropy_grad = {
 
 static lk_status top_class_reference(const lk_node *node, const lk_tensor *in,
                                      const lk_tensor *out) {
-  size_t classes = (size_t)in->type.shape.dims[1];
+  size_t width = (size_t)in->type.shape.dims[1];
+  size_t classes = width - (size_t)node->attrs.index;
   for (size_t row = 0; row < lk_size(out); row++) {
     size_t best = 0;
     for (size_t choice = 1; choice < classes; choice++)
-      if (lk_get(in, row * classes + choice) > lk_get(in, row * classes + best)) best = choice;
+      if (lk_get(in, row * width + choice) > lk_get(in, row * width + best)) best = choice;
     lk_set(out, row,
-           (int64_t)best == lk_get_integer(&in[1], row) &&
-               !isnan(lk_get(in, row * classes + best)));
+           (int64_t)best == lk_get_integer(&in[1], row) && !isnan(lk_get(in, row * width + best)));
   }
   return LK_OK;
 }

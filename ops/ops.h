@@ -31,7 +31,8 @@
   X(max_pool) X(max_pool_grad) X(average_pool) X(average_pool_grad) \
   /* batch_norm.c, layer_norm.c, group_norm.c */ \
   X(batch_norm) X(channel_moments) X(batch_statistics) X(normalize) X(normalize_sums) \
-  X(normalize_grad) X(layer_norm) X(layer_norm_grad) X(group_norm) X(group_norm_grad) \
+  X(normalize_grad) X(rectified_sums) X(rectified_grad) \
+  X(layer_norm) X(layer_norm_grad) X(group_norm) X(group_norm_grad) \
   /* with_moments.c */ \
   X(gemm_with_moments) X(conv_with_moments) \
   /* softmax.c, attention.c, dropout.c, losses.c */ \

@@ -9,11 +9,12 @@ typedef enum lk_lane {
   LK_LANE_COMPUTE,
   LK_LANE_COMMUNICATION,
   LK_LANE_COPY,
+  LK_LANE_SIDE, /* Computes what only the update needs, in the gaps that the compute lane leaves. */
   LK_LANE_COUNT
 } lk_lane;
 
-/* Every buffer starts on a multiple of this many bytes. */
-enum { LK_ALIGNMENT = 64 };
+/* Every buffer starts on a multiple of this many bytes, which is a GPU's cache line. */
+enum { LK_ALIGNMENT = 128 };
 
 typedef struct lk_device lk_device;
 struct lk_device {

@@ -21,6 +21,7 @@
 #define DIMS(rank, ...) .shape = {rank, {__VA_ARGS__}}
 #define PAYLOAD(object) .data = &(object), .bytes = sizeof(object)
 #define NOT_FLOAT "i64[3] ! must hold floats"
+#define SPARE_COLUMNS .is_rare = true, .is_from_pass = true
 #define UNEVEN "f32[2,3] f32[2] ! do not broadcast"
 
 /* -x0 */
@@ -201,6 +202,7 @@ const op_case op_cases[] = {
     {&lk_op_link_indices, "i64[2,3]=1,-1,1,0,2,2", "i64[2,4]=-1,2,-1,1,0,-1,2,-1 i64[2,3]=-1,-1,0,-1,-1,1", "f32[3] ! rows of int32", {.end = 4}},
     {&lk_op_link_indices, "i32[3,1501]~-40:39", .attrs = {.end = 40}},
     {&lk_op_scatter_add, "f32[3,1]=1,2,4 i64[3]=2,0,2", "f32[3,1]=2,0,5", "f32[3,2] i64[3] ! the rows must be", {DIMS(2, 3, 1)}},
+    {&lk_op_scatter_add, "f32[2,641,8] i64[641]~0:1", .attrs = {DIMS(3, 2, 3, 8), .axis = 1}},
     {&lk_op_scatter_add, "f32[7,19] i64[7]~0:4 f32[5,19]", .attrs = {DIMS(2, 5, 19)}},
 
     /* ---- Ragged tensors ---- */
@@ -361,6 +363,11 @@ const op_case op_cases[] = {
     {&lk_op_normalize_sums, "f32[9,19,17,18] f32[9,19,17,18] f32[39] f32[9,19,17,18]"},
     {&lk_op_normalize_grad, "f32[2,1]=1,2 f32[2,1]=1,7 f32[3]=3,0.5,0.25 f32[1]=2 f64[2]=4,8", "f32[2,1]=2,-3",
      "f32[2,1] f32[2,1] f32[3] f32[1] f64[3] ! the sums must be"},
+    {&lk_op_rectified_sums, "f32[3,1]=1,2,4 f32[3,1]=0,2,6 f32[3]=3,0.5,0.25 f32[1]=2 f32[1]=2",
+     "f64[2]=6,5 f32[1]=5 f32[1]=6", "f32[2,1] f32[3,1] f32[3] f32[1] f32[1] ! the output's gradient must be"},
+    {&lk_op_rectified_sums, "f32[9,24,17,18] f32[9,24,17,18] f32[49] f32[24] f32[24]"},
+    {&lk_op_rectified_grad, "f32[2,1]=1,2 f32[2,1]=1,7 f32[3]=3,0.5,0.25 f32[1]=2 f32[1]=1 f64[2]=4,8", "f32[2,1]=1,-3",
+     "f32[2,1] f32[2,1] f32[3] f32[1] f32[1] f64[3] ! the sums must be"},
     {&lk_op_layer_norm, "f32[3]=1,2,6 f32[3]=1,2,3 f32[3]=0,1,0", "f32[3]=-0.9258201,0.0741799,4.16619 f32[2]=3,0.46291",
      "f32[2,3] f32[2] f32[2] ! the scale must be"},
     {&lk_op_layer_norm, "f32[7,59,131] f32[131] f32[131]", .attrs = {.epsilon = 0x1p-16}},
@@ -435,6 +442,11 @@ const op_case op_cases[] = {
      "f32[3]=0.657606,4.596719,0 f32[3]=3.407606,5.013386,0", "f32[2,3] i64[3] ! the labels must be", {.rate = 0.25}},
     {&lk_op_cross_entropy, "f32[53,1001]~-30:30 i64[53]~0:1000"},
     {&lk_op_cross_entropy, "f32[3,2051] i64[3]~0:2050", .attrs = {.rate = 0.125}},
+    {&lk_op_cross_entropy, "f32[1,4]=1,2,3,nan i64[1]=2", "f32[1]=0.657606 f32[1]=3.407606",
+     "f32[2,1] i64[2] ! cannot have 1 columns of padding", {.rate = 0.25, .index = 1}, SPARE_COLUMNS},
+    {&lk_op_cross_entropy, "f32[3,2112] i64[3]~0:2050", .attrs = {.rate = 0.125, .index = 61}, SPARE_COLUMNS},
+    {&lk_op_cross_entropy_grad, "f32[1,3]=0,0,nan i64[1]=1 f32[1]=0.69314718 f32[1]=4", "f32[1,3]=1,-1,0", .attrs = {.rate = 0.5, .index = 1}, SPARE_COLUMNS},
+    {&lk_op_is_top_class, "f32[2,3]=1,2,9,2,1,9 i64[2]=1,1", "f32[2]=1,0", .attrs = {.index = 1}, SPARE_COLUMNS},
     {&lk_op_cross_entropy_grad, "f32[2,2]=0,0,1,2 i64[2]=1,-100 f32[2]=0.69314718,0 f32[2]=4,4", "f32[2,2]=2,-2,0,0",
      "f32[2,2] i64[2] f32[1] f32[2] ! the log-sum-exp must be"},
     {&lk_op_is_top_class, "f32[5,2]=1,2,1,2,3,3,3,3,nan,0 i64[5]=1,-100,0,1,0", "f32[5]=1,0,1,0,0",

@@ -16,7 +16,8 @@ typedef struct op_case {
   unsigned constants; /* A bit for each input that the op's gradient treats as a constant. */
   bool is_rare;       /* It may run by its reference kernel. */
   bool exceeds_fp16;
-  bool is_cpu_only; /* No pass emits it for a GPU. */
+  bool is_cpu_only;  /* No pass emits it for a GPU. */
+  bool is_from_pass; /* No builder makes this form, so it is never saved. */
 } op_case;
 
 extern const op_case op_cases[];

@@ -98,6 +98,10 @@ static void heads_are_cut_and_near_misses_are_not(void **state) {
       {tied, HEAD("1027,4", "1"), {25, 1}, 3},
       {own_mean, HEAD("1027,4", "1027"), {25, 1}, 3},
       {two_heads, HEAD("1027,4", "1027"), {25, 1}, 6},
+      {biased, HEAD("1027,4", "1027"), {25, 1, 64}, 3},
+      {biased, HEAD("1027,4", "1027"), {38, 1, 8}, 1},
+      {untransposed, HEAD("4,1027", "1"), {25, 1, 64}, 3},
+      {tied, HEAD("1027,4", "1"), {25, 1, 64}, 3},
       {biased, HEAD("1027,4", "1027"), {38, 1}, 1},
       {biased, HEAD("1027,4", "1027"), {1, (int64_t)38 * CLASSES}, 1},
       {biased, HEAD("1027,4", "25,1027"), {25, 1}, 1},
@@ -133,6 +137,7 @@ static void scoring_is_cut_unless_the_logits_are_fetched(void **state) {
     value_list own = inputs;
     lk_graph *step = specialized(g, &own);
     assert_int_equal(check_chunks(step, &own, (lk_chunking){25, 1}), fetches ? 1 : 3);
+    assert_int_equal(check_chunks(step, &own, (lk_chunking){25, 1, 64}), fetches ? 1 : 3);
   }
 }
 

@@ -111,7 +111,7 @@ static void check_round_trip(const op_case *row) {
   value_list inputs = parse_tensors(row->inputs, LK_F32);
   lk_graph *built = model_of(row, &inputs);
   bool has_addend = row->op->addend_input && inputs.count > row->op->addend_input;
-  if (!has_public_builder(row->op) || has_addend) return;
+  if (!has_public_builder(row->op) || has_addend || row->is_from_pass) return;
   built->result_count = 1;
   lk_graph *loaded = NULL;
   expect_ok(lk_graph_save(built, LK_FOR_TRAINING, test_path("op.onnx")));

@@ -257,7 +257,6 @@ static lk_value shares_of_rows(lk_graph *g, const lk_value *x) {
 }
 
 static void a_reduction_takes_over_a_chain_that_it_alone_reads(void **state) {
-  if (tests_on_gpu()) skip();
   /* Rows of several runs of tiles, which the threads share. */
   const char *ops = check_formula(row_dots, "f32[1,270000]~0:1 f32[1,270000]~0:1", LK_F32);
   expect(strstr(ops, " reduce_chain ") == ops, "it ran:%s", ops);

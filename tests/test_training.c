@@ -194,7 +194,9 @@ static void frozen_parameters_cost_no_gradient_work(void **state) {
         start_training(residual_net(lk_relu), labelled_images(32), rows[i].options, NULL);
     assert_int_equal(launches_of(trainer, &lk_op_conv_filter_grad), rows[i].filter_gradients);
     assert_int_equal(launches_of(trainer, &lk_op_conv_input_grad), rows[i].input_gradients);
-    assert_int_equal(launches_of(trainer, &lk_op_normalize_grad), rows[i].norm_gradients);
+    int norm_gradients =
+        launches_of(trainer, &lk_op_normalize_grad) + launches_of(trainer, &lk_op_rectified_grad);
+    assert_int_equal(norm_gradients, rows[i].norm_gradients);
     /* Only what is in a bucket has a gradient and moments. */
     assert_int_equal(trainer->engine.layouts->buckets->weight_count, rows[i].tensors);
   }

@@ -118,6 +118,8 @@ const op_summary op_summaries[] = {
     {"batch_statistics", NULL, "Means, inverse deviations and the next running statistics, from all replicas' moments."},
     {"normalize", NULL, "Applies batch norm, and perhaps a residual and ReLU."},
     {"normalize_sums", NULL, "The sums that batch norm's gradient exchanges."},
+    {"rectified_sums", NULL, "`normalize_sums` before a ReLU, whose mask it computes again."},
+    {"rectified_grad", NULL, "`normalize_grad` likewise."},
     {"normalize_grad", NULL, "Batch norm's gradient for its input."},
     {"layer_norm_grad", NULL, "Layer norm's gradients."},
     {"group_norm", NULL, "Group or instance norm, with its scale and bias."},

@@ -56,10 +56,13 @@ static size_t fill(const lk_feed *feed, const lk_cached_plan *cached, const int6
   return (size_t)input->type.shape.dims[0];
 }
 
-static lk_status feed_labels(const lk_cached_plan *cached, const int64_t *samples) {
+static lk_status feed_labels(const lk_replica *own, const lk_cached_plan *cached) {
   const lk_task *task = cached->task;
+  const int64_t *samples = own->samples;
   const lk_tensor *input = lk_plan_feed(cached->plan, LK_LABEL_INPUT);
   if (!input) return LK_OK;
+  const lk_held_samples *resident = lk_find_resident(own, task, LK_LABEL_INPUT);
+  if (resident) return lk_plan_pick(cached->plan, LK_LABEL_INPUT, resident, samples);
   lk_feed labels = {.array = task->labels, .set = task->output_sets[0]};
   for (size_t i = fill(&labels, cached, samples, input) * task->targets; i < lk_size(input); i++)
     lk_set(input, i, LK_IGNORED_LABEL);
@@ -115,6 +118,11 @@ static lk_status feed_samples(lk_engine *engine, int replica, const lk_portion *
   for (const lk_feed *feed = task->inputs; feed < task->inputs + task->input_count; feed++) {
     const lk_tensor *input = lk_plan_feed(cached->plan, feed->name);
     if (!input) continue;
+    const lk_held_samples *resident = lk_find_resident(own, task, feed->name);
+    if (resident) {
+      LK_TRY(lk_plan_pick(cached->plan, feed->name, resident, own->samples));
+      continue;
+    }
     if (feed->name == task->image_input) {
       LK_TRY(fill_images(engine, replica, portion, input));
     } else {
@@ -122,7 +130,7 @@ static lk_status feed_samples(lk_engine *engine, int replica, const lk_portion *
     }
     LK_TRY(lk_plan_send(cached->plan, feed->name));
   }
-  LK_TRY(feed_labels(cached, own->samples));
+  LK_TRY(feed_labels(own, cached));
   cached->is_stocked = true;
   cached->stock = samples;
   return LK_OK;

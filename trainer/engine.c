@@ -93,6 +93,7 @@ void lk_engine_close(lk_engine *engine) {
     for (int i = 0; i < own->plan_count; i++)
       lk_plan_destroy(own->plans[i].plan);
     device->release(device, own->regions[LK_WORKSPACE], own->workspace_bytes);
+    lk_release_samples(own, device);
   }
   lk_state_release(&engine->state);
   lk_team_destroy(engine->team);

@@ -41,6 +41,7 @@ typedef struct lk_replica {
     const lk_task *task;
     lk_prefetcher *prefetcher;
   } readers[LK_MAX_TASKS];
+  struct lk_kept_array *kept_arrays;
   lk_profile profile;
 } lk_replica;
 
@@ -149,6 +150,17 @@ lk_status lk_obtain_plan(lk_engine *engine, int replica, const lk_portion *own,
 
 /* Between steps, before the task goes away. */
 void lk_forget_plans(lk_engine *engine, const lk_task *task);
+
+/* ---- residents.c ---- */
+
+/* Not collective, and after memory is reserved. Copies the task's arrays to each GPU that has room
+ * to spare, if `steps` more batches would send them there several times over. */
+lk_status lk_keep_samples_on_devices(lk_engine *engine, const lk_task *task, int64_t steps);
+void lk_release_samples(lk_replica *replica, lk_device *device);
+
+/* NULL if that input's samples are on the host alone. */
+const lk_held_samples *lk_find_resident(const lk_replica *replica, const lk_task *task,
+                                        const char *input);
 
 /* ---- tables.c ---- */
 

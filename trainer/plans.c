@@ -40,8 +40,8 @@ lk_portion lk_portion_of(lk_engine *engine, int replica, const lk_task *task, lk
                        .accumulates = part > 0,
                        .updates = task->mode == LK_TRAINING && part == parts - 1,
                        .local_norms = engine->settings.no_sync_bn,
-                       .chunking = {target->chunk_rows, CHUNK_LOGITS},
-                       .fuses_reductions = target->device.is_host};
+                       .chunking = {target->chunk_rows, CHUNK_LOGITS, target->class_multiple},
+                       .is_for_gpu = !target->device.is_host};
   if (target->panel_form) own.duty.panel_form = target->panel_form(own.duty.layout->low);
   return own;
 }

@@ -28,13 +28,13 @@ static lk_status add_time(lk_profile *self, const char *name, double seconds) {
 
 /* In the Trace Event format, a replica is a process and a lane is a thread. */
 static lk_status start_timeline(lk_profile *self, int replica, double began) {
-  static const char *const lanes[LK_LANE_COUNT] = {[LK_LANE_COMPUTE] = "compute",
-                                                   [LK_LANE_COMMUNICATION] = "communication",
-                                                   [LK_LANE_COPY] = "data"};
+  static const char *const lanes[] = {[LK_LANE_COMPUTE] = "compute",
+                                      [LK_LANE_COMMUNICATION] = "communication",
+                                      [LK_LANE_COPY] = "data"};
   self->origin = began;
   self->timeline = json_pack("[{s:s, s:s, s:i, s:{s:s}}]", "ph", "M", "name", "process_name", "pid",
                              replica + 1, "args", "name", lk_path_of("replica %d", replica).text);
-  for (int lane = 0; lane < LK_LANE_COUNT; lane++) {
+  for (int lane = 0; lane < (int)LK_COUNT(lanes); lane++) {
     json_t *title = json_pack("{s:s, s:s, s:i, s:i, s:{s:s}}", "ph", "M", "name", "thread_name",
                               "pid", replica + 1, "tid", replica * LK_LANE_COUNT + lane + 1, "args",
                               "name", lanes[lane]);

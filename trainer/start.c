@@ -291,6 +291,9 @@ static lk_status set_up(start *self) {
   LK_TRY(lk_engine_reserve(&trainer->engine));
   LK_TRY(load_state(self));
   LK_TRY(prepare_saving(trainer));
+  int64_t steps = trainer->progress.total_steps - trainer->progress.step;
+  LK_TRY(lk_world_agree(world,
+                        lk_keep_samples_on_devices(&trainer->engine, &trainer->training, steps)));
   bool writes = trainer->has_folder && world->rank == 0 && !trainer->progress.finished;
   LK_TRY(lk_world_agree(world, writes ? write_run(self) : LK_OK));
   tell_user(self);

@@ -81,10 +81,8 @@ static lk_status run_step(void *context, int replica) {
   whole_run *self = context;
   lk_target *target = lk_team_target(self->team, replica);
   lk_state_layout no_state = {.low = LK_F32};
-  lk_duty duty = {.layout = &no_state,
-                  .comm = target->comm,
-                  .rows = 1,
-                  .fuses_reductions = target->device.is_host};
+  lk_duty duty = {
+      .layout = &no_state, .comm = target->comm, .rows = 1, .is_for_gpu = !target->device.is_host};
   LK_TRY(lk_compile(self->step, &duty, target, &self->plan));
   LK_TRY(target->device.require_room(&target->device, self->plan->workspace_bytes));
   LK_TRY(target->device.alloc(&target->device, self->plan->workspace_bytes, &self->workspace));

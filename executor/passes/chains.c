@@ -107,11 +107,19 @@ static lk_value reduce_unstored(lk_graph *g, const lk_node *node, lk_dtype dtype
   return emit_draft(g, &lk_op_reduce_chain, attrs, &chain);
 }
 
-lk_status lk_fuse_reductions(lk_graph **graph) {
+static bool sums_products(const lk_graph *g, const lk_node *node) {
+  const lk_node *product =
+      node->op == &lk_op_sum ? lk_made_by(g, node->inputs[0], &lk_op_mul) : NULL;
+  return product && lk_shape_equal(&lk_info(g, product->inputs[0])->type.shape,
+                                   &lk_info(g, product->inputs[1])->type.shape);
+}
+
+lk_status lk_fuse_reductions(lk_graph **graph, bool only_products) {
   lk_rewrite rewrite;
   LK_TRY(lk_rewrite_begin(&rewrite, *graph, (*graph)->arena));
   for (const lk_node *node; (node = lk_rewrite_next(&rewrite));) {
     bool reduces = node->op == &lk_op_sum || node->op == &lk_op_max || node->op == &lk_op_product;
+    if (only_products) reduces = sums_products(rewrite.to, node);
     if (reduces)
       rewrite.outputs[0] =
           reduce_unstored(rewrite.to, node, lk_dtype_of(rewrite.from, node->outputs[0]));

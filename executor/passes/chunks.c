@@ -15,6 +15,15 @@ static int64_t chunk_count(const lk_graph *g, const lk_head *head, lk_chunking l
   return LK_MAX(LK_MIN(lk_dim(g, logits, 0) / least.rows, by_size), 1);
 }
 
+static int padding_of(const lk_graph *g, const lk_head *head, lk_chunking least) {
+  size_t classes = (size_t)lk_dim(g, head->nodes[LK_PROJECTION]->outputs[0], 1);
+  return (int)(lk_round_up(classes, (size_t)LK_MAX(least.class_multiple, 1)) - classes);
+}
+
+static bool needs_work(const lk_graph *g, const lk_head *head, lk_chunking least) {
+  return head && (chunk_count(g, head, least) > 1 || padding_of(g, head, least) > 0);
+}
+
 /* ---- The order: a cross-entropy waits for its gradient, and so does all that reads it ---- */
 
 typedef struct turn {
@@ -52,6 +61,8 @@ static lk_node **reordered(const lk_graph *g, const lk_head_role *roles) {
 typedef struct chunk {
   const lk_rewrite *rewrite;
   const lk_head *head;
+  int padding;
+  lk_value weight, bias; /* With zeros for the padding. */
   int64_t first, end;
 } chunk;
 
@@ -63,25 +74,42 @@ static lk_value rows_of(const chunk *own, lk_head_part part, int input) {
   return lk_slice(own->rewrite->to, input_of(own, part, input), 0, own->first, own->end, 1);
 }
 
+static lk_value with_padding(const chunk *own, lk_value x, int axis) {
+  lk_graph *g = own->rewrite->to;
+  if (!x || own->padding == 0) return x;
+  lk_attrs attrs = {.shape = lk_shape_of(g, x), .axis = axis, .end = lk_dim(g, x, axis), .step = 1};
+  attrs.shape.dims[axis] += own->padding;
+  return lk_emit(g, &lk_op_unslice, &attrs, LK_INPUTS(x));
+}
+
+static lk_value without_padding(const chunk *own, lk_value x, int axis) {
+  lk_graph *g = own->rewrite->to;
+  return x ? lk_slice(g, x, axis, 0, lk_dim(g, x, axis) - own->padding, 1) : x;
+}
+
+static lk_value emit_on_logits(const chunk *own, lk_head_part part, const lk_value *inputs) {
+  lk_node node = *own->head->nodes[part];
+  node.attrs.index = own->padding;
+  return lk_emit_like(own->rewrite->to, &node, inputs);
+}
+
 /* Gives the chunk's rows of each result, or for the parameters' gradients, `out` plus its share. */
 static void emit_chunk(const chunk *own, lk_value *out) {
   enum { INPUTS = 4 };
   lk_graph *g = own->rewrite->to;
   const lk_node *const *nodes = own->head->nodes;
   lk_value x = rows_of(own, LK_PROJECTION, 0);
-  lk_value weight = input_of(own, LK_PROJECTION, 1);
-  lk_value bias = own->rewrite->map[own->head->bias];
-  if (bias) bias = lk_reshape(g, bias, LK_SHAPE(LK_UNKNOWN));
-  lk_value logits = lk_emit_like(g, nodes[LK_PROJECTION], (lk_value[INPUTS]){x, weight, bias});
+  lk_value logits =
+      lk_emit_like(g, nodes[LK_PROJECTION], (lk_value[INPUTS]){x, own->weight, own->bias});
   lk_value labels = rows_of(own, LK_LOSSES, 1);
-  if (nodes[LK_HITS]) out[LK_HITS] = lk_emit_like(g, nodes[LK_HITS], (lk_value[]){logits, labels});
-  out[LK_LOSSES] = lk_emit_like(g, nodes[LK_LOSSES], (lk_value[]){logits, labels});
+  if (nodes[LK_HITS]) out[LK_HITS] = emit_on_logits(own, LK_HITS, (lk_value[]){logits, labels});
+  out[LK_LOSSES] = emit_on_logits(own, LK_LOSSES, (lk_value[]){logits, labels});
   if (!nodes[LK_LOGITS_GRADIENT] || !out[LK_LOSSES]) return;
 
   lk_value totals = lk_info(g, out[LK_LOSSES])->producer->outputs[1];
   lk_value seeds = rows_of(own, LK_LOGITS_GRADIENT, 3);
   lk_value dy =
-      lk_emit_like(g, nodes[LK_LOGITS_GRADIENT], (lk_value[]){logits, labels, totals, seeds});
+      emit_on_logits(own, LK_LOGITS_GRADIENT, (lk_value[]){logits, labels, totals, seeds});
   if (nodes[LK_BIAS_GRADIENT]) {
     g->scope = nodes[LK_BIAS_GRADIENT]->name;
     lk_value share = lk_sum_axes(g, dy, LK_BIT(0), nodes[LK_BIAS_GRADIENT]->attrs.scale);
@@ -95,31 +123,42 @@ static void emit_chunk(const chunk *own, lk_value *out) {
   }
   if (nodes[LK_INPUT_GRADIENT])
     out[LK_INPUT_GRADIENT] =
-        lk_emit_like(g, nodes[LK_INPUT_GRADIENT], (lk_value[INPUTS]){dy, weight});
+        lk_emit_like(g, nodes[LK_INPUT_GRADIENT], (lk_value[INPUTS]){dy, own->weight});
 }
 
 /* Sets what stands for each of the head's results. */
-static void emit_chunks(const lk_rewrite *rewrite, lk_head *head, int64_t count) {
+static void emit_chunks(const lk_rewrite *rewrite, lk_head *head, lk_chunking least) {
   static const lk_head_part by_rows[] = {LK_HITS, LK_LOSSES, LK_INPUT_GRADIENT};
   lk_graph *g = rewrite->to;
+  int64_t count = chunk_count(rewrite->from, head, least);
   lk_value *parts = lk_graph_alloc(g, (size_t)count, sizeof(lk_value[LK_COUNT(by_rows)]));
   if (!parts) return;
   int64_t rows = lk_dim(rewrite->from, head->nodes[LK_PROJECTION]->outputs[0], 0);
   int64_t size = (int64_t)lk_round_up(lk_ceil_div((size_t)rows, (size_t)count), ROW_MULTIPLE);
+  int class_axis = head->nodes[LK_PROJECTION]->attrs.transpose_b ? 0 : 1;
+  chunk own = {rewrite, head, padding_of(rewrite->from, head, least)};
+  own.weight = with_padding(&own, input_of(&own, LK_PROJECTION, 1), class_axis);
+  if (head->bias)
+    own.bias = with_padding(&own, lk_reshape(g, rewrite->map[head->bias], LK_SHAPE(LK_UNKNOWN)), 0);
   int made = 0;
-  for (int64_t first = 0; first < rows; first += size, made++) {
-    emit_chunk(&(chunk){rewrite, head, first, LK_MIN(first + size, rows)}, head->results);
+  for (; own.first < rows; own.first += size, made++) {
+    own.end = LK_MIN(own.first + size, rows);
+    emit_chunk(&own, head->results);
     for (int k = 0; k < (int)LK_COUNT(by_rows); k++)
       parts[k * count + made] = head->results[by_rows[k]];
   }
   for (int k = 0; k < (int)LK_COUNT(by_rows); k++)
     if (head->nodes[by_rows[k]])
-      head->results[by_rows[k]] = lk_concat(g, made, parts + k * count, 0);
+      head->results[by_rows[k]] =
+          made == 1 ? parts[k * count] : lk_concat(g, made, parts + k * count, 0);
+  lk_value *results = head->results;
+  results[LK_WEIGHT_GRADIENT] = without_padding(&own, results[LK_WEIGHT_GRADIENT], class_axis);
+  results[LK_BIAS_GRADIENT] = without_padding(&own, results[LK_BIAS_GRADIENT], -1);
 }
 
 /* A result gets a node where it had one, since that is where a gradient's exchange may begin. */
-static lk_value result_for(const lk_rewrite *rewrite, lk_head *head, int64_t count) {
-  if (!head->results[LK_LOSSES]) emit_chunks(rewrite, head, count);
+static lk_value result_for(const lk_rewrite *rewrite, lk_head *head, lk_chunking least) {
+  if (!head->results[LK_LOSSES]) emit_chunks(rewrite, head, least);
   lk_attrs attrs = {.shape = lk_shape_of(rewrite->from, rewrite->old->outputs[0])};
   for (int part = 0; part < LK_HEAD_PARTS; part++)
     if (head->nodes[part] == rewrite->old && head->results[part])
@@ -144,7 +183,7 @@ lk_status lk_chunk_logits(lk_graph **graph, lk_chunking least) {
   bool changes = false;
   for (int i = 0; i < from.node_count; i++) {
     changes |= is_shared && roles[i].gradient_place;
-    changes |= roles[i].head && chunk_count(&from, roles[i].head, least) > 1;
+    changes |= needs_work(&from, roles[i].head, least);
   }
   if (!changes) return LK_OK;
   from.nodes = reordered(&from, roles);
@@ -152,8 +191,8 @@ lk_status lk_chunk_logits(lk_graph **graph, lk_chunking least) {
 
   for (const lk_node *node; (node = lk_rewrite_next(&rewrite));) {
     lk_head *head = roles[node->place].head;
-    int64_t count = head ? chunk_count(&from, head, least) : 1;
-    lk_value result = count > 1 ? result_for(&rewrite, head, count) : LK_NO_VALUE;
+    lk_value result =
+        needs_work(&from, head, least) ? result_for(&rewrite, head, least) : LK_NO_VALUE;
     lk_rewrite_keep(&rewrite); /* The next pass finds the whole logits unread. */
     if (result) rewrite.outputs[0] = result;
   }

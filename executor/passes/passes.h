@@ -53,10 +53,14 @@ lk_status lk_update_ranges(lk_graph **graph, bool ends_step);
 /* The least that a chunk of logits has. With 0 rows there are no chunks. */
 typedef struct lk_chunking {
   int64_t rows, logits;
+  int64_t class_multiple; /* If it is not 0, rows of logits are padded to a multiple of it. */
 } lk_chunking;
 
 /* Takes an output projection, its cross-entropy and their gradients a chunk of rows at a time. */
 lk_status lk_chunk_logits(lk_graph **graph, lk_chunking least);
+
+/* Has the gradient of a batch norm with a ReLU compute the mask again, where it has no residual. */
+lk_status lk_rectify_norms(lk_graph **graph);
 
 /* Moves biases and sums into the ops that produce their other operand. */
 lk_status lk_fuse_epilogues(lk_graph **graph);
@@ -84,7 +88,7 @@ typedef struct lk_duty {
   bool local_norms; /* Batch norm sees this replica's samples alone. */
   lk_chunking chunking;
   lk_panel_form panel_form;
-  bool fuses_reductions;
+  bool is_for_gpu; /* The backends have kernels for different fusions. */
   /* Per weight: lk_count_lookups() of the replica with the most samples. NULL if this is one. */
   const int64_t *lookups;
 } lk_duty;
@@ -108,8 +112,9 @@ lk_status lk_parallelize(lk_graph **graph, const lk_duty *duty);
 /* Merges pointwise nodes into chains. */
 lk_status lk_fuse_chains(lk_graph **graph);
 
-/* Merges a chain into the reduction that alone reads it. Only the CPU has the kernel. */
-lk_status lk_fuse_reductions(lk_graph **graph);
+/* Merges a chain into the reduction that alone reads it. A GPU has a kernel only for the sum of
+ * the products of two values of one shape. */
+lk_status lk_fuse_reductions(lk_graph **graph, bool only_products);
 
 /* Gives every value its storage and strides, and adds a copy where a kernel needs other ones. */
 lk_status lk_lay_out(lk_graph **graph);

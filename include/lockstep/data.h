@@ -17,7 +17,8 @@ LK_API void lk_data_destroy(lk_data *data);
  * while `data` lives. */
 LK_API LK_MUST_USE lk_status lk_data_add(lk_data *data, const char *source);
 
-/* Adds a row-major array without copying it. `elements` must outlive `data`. */
+/* Adds a row-major array without copying it. `elements` must outlive `data`, and must not change
+ * while a trainer draws its batches from it. */
 LK_API LK_MUST_USE lk_status lk_data_add_array(lk_data *data, const char *name, lk_dtype dtype,
                                                lk_shape shape, const void *elements);
 

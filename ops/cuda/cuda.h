@@ -9,6 +9,8 @@
 #include "ops/cuda/kernels/arguments.h"
 #include "ops/ops.h"
 
+enum { LK_HOPPER = 9, LK_BLACKWELL = 10 }; /* Major compute capabilities. */
+
 /* One replica's GPU, and what the wrappers of the libraries keep for it. */
 typedef struct lk_cuda_backend {
   lk_gpu gpu;
@@ -58,6 +60,8 @@ lk_cuda_tensor lk_cuda_scratch(const lk_cuda_request *request, lk_dtype dtype, l
                                const int *order);
 /* The same memory under another shape. The view's offset must not be negative. */
 lk_cuda_tensor lk_cuda_viewed(lk_cuda_tensor tensor, lk_shape shape, lk_view view);
+/* With its last two axes swapped. */
+lk_cuda_tensor lk_cuda_transposed(lk_cuda_tensor tensor);
 /* The largest power of two that divides both. */
 size_t lk_common_alignment(size_t alignment, int64_t bytes);
 
@@ -104,8 +108,10 @@ typedef struct lk_launch {
   int width;              /* Its first template argument. */
   const char *parameters; /* The others that its operands do not give; may be NULL. */
   const char *real_type;  /* LK_REAL_TYPE, if the file needs one. */
+  bool is_rough;          /* Whether it defines LK_ROUGH_SIGMOID. */
   const char *code;       /* Definitions that the parameters name; may be NULL. */
   size_t blocks, parts;   /* The grid. 0 parts means 1. */
+  int resident_blocks;    /* If not 0, how many must fit on a multiprocessor. */
   lk_arguments arguments; /* Without the operands and the fault. */
 } lk_launch;
 
@@ -138,14 +144,18 @@ lk_status lk_cuda_copy(const lk_cuda_request *request, lk_cuda_tensor to, lk_cud
 lk_status lk_cuda_add(const lk_cuda_request *request, lk_cuda_tensor to, lk_cuda_tensor a,
                       lk_cuda_tensor b, lk_cuda_tensor c);
 
+/* out = a * b + bias + addend, as for a gemm node (cublaslt/gemm.c). */
+lk_status lk_cuda_multiply(const lk_cuda_request *request, lk_cuda_tensor a, lk_cuda_tensor b,
+                           lk_cuda_tensor bias, lk_cuda_tensor addend, lk_cuda_tensor out);
+
 /* ---- The kernel table's entries ---- */
 
 lk_cuda_preparer lk_cuda_pointwise, lk_cuda_store, lk_cuda_unslice, lk_cuda_concat,
     lk_cuda_random_drop;
-lk_cuda_preparer lk_cuda_sum, lk_cuda_pool, lk_cuda_pool_grad, lk_cuda_gather, lk_cuda_scatter_add,
-    lk_cuda_table_rows, lk_cuda_link_indices, lk_cuda_update;
+lk_cuda_preparer lk_cuda_sum, lk_cuda_sum_of_products, lk_cuda_pool, lk_cuda_pool_grad,
+    lk_cuda_gather, lk_cuda_scatter_add, lk_cuda_table_rows, lk_cuda_link_indices, lk_cuda_update;
 lk_cuda_preparer lk_cuda_channel_moments, lk_cuda_batch_statistics, lk_cuda_normalize,
-    lk_cuda_normalize_sums;
+    lk_cuda_normalize_sums, lk_cuda_normalize_grad;
 lk_cuda_preparer lk_cuda_softmax_rows, lk_cuda_top_k, lk_cuda_layer_norm, lk_cuda_layer_norm_grad;
 lk_cuda_preparer lk_cuda_gemm, lk_cuda_conv, lk_cuda_conv_input_grad, lk_cuda_conv_filter_grad;
 lk_cuda_preparer lk_cuda_offsets, lk_cuda_sequence_rows;

@@ -22,6 +22,7 @@
   X(link_indices, lk_cuda_link_indices, 0) \
   X(sum, lk_cuda_sum, ~0U) \
   X(max, lk_cuda_sum, ~0U) \
+  X(reduce_chain, lk_cuda_sum_of_products, 0) \
   X(top_k, lk_cuda_top_k, ~0U) \
   X(sum_squares, lk_cuda_sum, ~0U) \
   X(gemm, lk_cuda_gemm, 0) \
@@ -36,7 +37,9 @@
   X(batch_statistics, lk_cuda_batch_statistics, LK_BIT(0)) \
   X(normalize, lk_cuda_normalize, 0) \
   X(normalize_sums, lk_cuda_normalize_sums, LK_BIT(5)) \
-  X(normalize_grad, lk_cuda_normalize, LK_BIT(4)) \
+  X(normalize_grad, lk_cuda_normalize_grad, LK_BIT(4)) \
+  X(rectified_sums, lk_cuda_normalize_sums, LK_BIT(5)) \
+  X(rectified_grad, lk_cuda_normalize_grad, LK_BIT(5)) \
   X(layer_norm, lk_cuda_layer_norm, 0) \
   X(layer_norm_grad, lk_cuda_layer_norm_grad, 0) \
   X(row_softmax, lk_cuda_softmax_rows, 0) \

@@ -10,7 +10,9 @@
 _Static_assert(LK_KERNEL_RANK - LK_MAX_RANK == 0 && LK_KERNEL_TENSORS == LK_CHAIN_INPUTS + 1,
                "the kernels' limits are not the graph's");
 
-enum { BLOCKS_PER_MULTIPROCESSOR = 8, LEAST_ROWS_PER_THREAD = 4, LONGEST_WARP_ROW = 2048 };
+enum { BLOCKS_PER_MULTIPROCESSOR = 8, LEAST_ROWS_PER_THREAD = 4, LONGEST_WARP_ROW = 1024 };
+/* Tiles take many registers, and all their blocks should be under way at once. */
+enum { TILES_PER_MULTIPROCESSOR = 3 };
 
 /* ---- Sizes ---- */
 
@@ -38,9 +40,10 @@ lk_tiles lk_cut_tiles(const lk_cuda_request *request, lk_launch *launch, size_t 
     lanes *= 2;
   launch->blocks = matrices * lk_ceil_div(vectors, lanes);
   size_t most_parts = lk_ceil_div(rows, LK_BLOCK / lanes * LEAST_ROWS_PER_THREAD);
-  launch->parts = LK_MAX(LK_MIN(lk_full_grid(request) / LK_MAX(launch->blocks, 1), most_parts), 1);
-  return (lk_tiles){(int64_t)rows, (int64_t)columns, (int64_t)lk_ceil_div(rows, launch->parts),
-                    (int)lanes, (int)launch->parts};
+  launch->resident_blocks = TILES_PER_MULTIPROCESSOR;
+  size_t wave = lk_full_grid(request) / BLOCKS_PER_MULTIPROCESSOR * (size_t)launch->resident_blocks;
+  launch->parts = LK_MAX(LK_MIN(wave / LK_MAX(launch->blocks, 1), most_parts), 1);
+  return (lk_tiles){(int64_t)rows, (int64_t)columns, (int)lanes, (int)launch->parts};
 }
 
 /* ---- Programs ---- */
@@ -64,9 +67,12 @@ static const char *type_name(lk_dtype dtype) {
 static lk_text source_of(const lk_launch *launch, int count, const lk_cuda_tensor *tensors) {
   lk_text source = {0};
   if (launch->real_type) lk_text_add(&source, "\n", "#define LK_REAL_TYPE %s", launch->real_type);
+  if (launch->is_rough) lk_text_add(&source, "\n", "#define LK_ROUGH_SIGMOID");
   lk_text_add(&source, "\n", "#include \"ops/cuda/kernels/%s.cuh\"", launch->file);
   if (launch->code) lk_text_add(&source, "\n", "%s", launch->code);
-  lk_text_add(&source, "\n", "extern \"C\" __global__ void __launch_bounds__(LK_BLOCK)");
+  lk_text_add(&source, "\n", "extern \"C\" __global__ void __launch_bounds__(LK_BLOCK");
+  if (launch->resident_blocks) lk_text_add(&source, ", ", "%d", launch->resident_blocks);
+  lk_text_add(&source, "", ")");
   lk_text_add(&source, "\n", "lk_%s(const __grid_constant__ lk_arguments a) {", launch->function);
   lk_text_add(&source, "\n", "%s<%d", launch->function, launch->width);
   if (launch->parameters) lk_text_add(&source, ", ", "%s", launch->parameters);

@@ -56,6 +56,19 @@ static lk_status sort_keys(const lk_cuda_request *request, lk_lookup_arguments l
   return LK_OK;
 }
 
+/* `launch` is over the rows. */
+static lk_status add_sorted_rows(const lk_cuda_request *request, const lk_launch *launch,
+                                 lk_cuda_tensor rows, lk_cuda_tensor keys, lk_cuda_tensor table) {
+  const lk_lookup_arguments *lookup = &launch->arguments.lookup;
+  lk_shape shape = LK_SHAPE(lookup->tables, (lookup->index_count - 1) / LK_STRETCH, lookup->width);
+  lk_cuda_tensor carried = lk_cuda_scratch(request, LK_F32, shape, NULL);
+  lk_launch stretches = *launch;
+  stretches.function = "add_stretches";
+  stretches.blocks = lk_blocks_for(lk_elements(&shape) / (size_t)launch->width);
+  LK_TRY(lk_cuda_launch(request, &stretches, LK_TENSORS(rows, keys, carried)));
+  return lk_cuda_launch(request, launch, LK_TENSORS(rows, keys, carried, table));
+}
+
 lk_status lk_cuda_scatter_add(const lk_cuda_request *request) {
   enum { ROWS, INDICES, ADDEND, TABLE, OPERANDS };
   lk_cuda_tensor all[OPERANDS];
@@ -69,7 +82,7 @@ lk_status lk_cuda_scatter_add(const lk_cuda_request *request) {
     *lookup = (lk_lookup_arguments){1, lookup->tables * lookup->dim, lookup->width,
                                     lookup->tables * lookup->index_count};
   LK_TRY(lk_cuda_start_from(request, all[ADDEND], all[TABLE]));
-  return lk_cuda_launch(request, &launch, LK_TENSORS(all[ROWS], keys, all[TABLE]));
+  return add_sorted_rows(request, &launch, all[ROWS], keys, all[TABLE]);
 }
 
 /* A GPU is a group of one, and so always takes the whole table. */
@@ -85,7 +98,7 @@ lk_status lk_cuda_table_rows(const lk_cuda_request *request) {
   lk_launch launch = over_rows(request, "add_rows", table, rows);
   lk_cuda_tensor keys;
   LK_TRY(sort_keys(request, launch.arguments.lookup, lk_cuda_operand(request, INDICES), &keys));
-  return lk_cuda_launch(request, &launch, LK_TENSORS(rows, keys, table));
+  return add_sorted_rows(request, &launch, rows, keys, table);
 }
 
 lk_status lk_cuda_link_indices(const lk_cuda_request *request) {

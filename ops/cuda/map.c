@@ -104,6 +104,7 @@ static lk_status add_chain(const lk_cuda_request *request, const lk_chain *chain
   lk_path parameters =
       lk_path_of("%s, %u, formula", number_types[kind], uses_vectors ? repeats : 0);
   launch.real_type = number_types[kind == IN_DOUBLE ? IN_DOUBLE : IN_FLOAT];
+  launch.is_rough = kind == IN_FLOAT && lk_is_half(tensors[0].type.dtype);
   launch.code = code.text;
   launch.parameters = parameters.text;
   return lk_cuda_launch(request, &launch, count, tensors);

@@ -2,6 +2,8 @@
 #include "ops/cuda/cuda.h"
 #include "runtime/file.h"
 
+static const lk_cuda_tensor nothing;
+
 /* Sums per column take two launches: one that tiles the matrix, and one that adds up the parts. */
 typedef struct tiling {
   lk_launch tiled, totals;
@@ -19,7 +21,7 @@ static tiling tiling_of(const lk_cuda_request *request, const char *file, size_t
   return (tiling){launch,
                   {.file = file,
                    .width = 1,
-                   .blocks = lk_blocks_for(columns * LK_WARP),
+                   .blocks = lk_ceil_div(columns, LK_TOTAL_LANES),
                    .arguments = launch.arguments}};
 }
 
@@ -57,7 +59,6 @@ lk_status lk_cuda_batch_statistics(const lk_cuda_request *request) {
   return lk_cuda_launch(request, &launch, OPERANDS, tensors);
 }
 
-/* Serves normalize_grad too. */
 lk_status lk_cuda_normalize(const lk_cuda_request *request) {
   enum { OPERANDS = 6 };
   lk_cuda_tensor tensors[OPERANDS];
@@ -66,19 +67,40 @@ lk_status lk_cuda_normalize(const lk_cuda_request *request) {
   return lk_cuda_launch(request, &launches.tiled, OPERANDS, tensors);
 }
 
+/* The operands of normalize_sums, and then the two that rectified_sums has in place of Y and
+ * PASSED. */
 lk_status lk_cuda_normalize_sums(const lk_cuda_request *request) {
-  enum { DY, X, STATISTICS, Y, PASSED, SUMS, DSCALE, DBIAS, OPERANDS };
-  lk_cuda_tensor all[OPERANDS];
-  lk_cuda_operands(request, OPERANDS, all);
-  if (!lk_is_present(&all[Y])) all[PASSED] = all[Y];
-  tiling launches = by_channel(request, PASSED + 1, all);
+  enum { DY, X, STATISTICS, Y, PASSED, SUMS, DSCALE, DBIAS, SCALE, BIAS, OPERANDS };
+  lk_cuda_tensor all[OPERANDS] = {{.operand = 0}};
+  lk_cuda_operands(request, DBIAS + 1, all);
+  if (request->node->op == &lk_op_rectified_sums) {
+    all[SCALE] = all[Y];
+    all[BIAS] = all[PASSED];
+    all[Y] = nothing;
+  }
+  if (!lk_is_present(&all[Y])) all[PASSED] = nothing;
+  tiling launches = by_channel(request, OPERANDS, all);
   lk_cuda_tensor parts = room_for_parts(request, &launches);
   launches.tiled.function = "gradient_parts";
   launches.totals.function = "gradient_totals";
   LK_TRY(lk_cuda_launch(request, &launches.tiled,
-                        LK_TENSORS(all[DY], all[X], all[STATISTICS], all[Y], all[PASSED], parts)));
+                        LK_TENSORS(all[DY], all[X], all[STATISTICS], all[SCALE], all[BIAS], all[Y],
+                                   all[PASSED], parts)));
   return lk_cuda_launch(request, &launches.totals,
                         LK_TENSORS(all[STATISTICS], parts, all[SUMS], all[DSCALE], all[DBIAS]));
+}
+
+/* The operands of rectified_grad, of which normalize_grad lacks the bias. */
+lk_status lk_cuda_normalize_grad(const lk_cuda_request *request) {
+  enum { DY, X, STATISTICS, SCALE, BIAS, SUMS, DX, OPERANDS };
+  lk_cuda_tensor all[OPERANDS];
+  lk_cuda_operands(request, SUMS, all);
+  all[SUMS] = lk_cuda_operand(request, request->node->input_count - 1);
+  all[DX] = lk_cuda_operand(request, request->node->input_count);
+  if (request->node->op == &lk_op_normalize_grad) all[BIAS] = nothing;
+  tiling launches = by_channel(request, OPERANDS, all);
+  launches.tiled.function = "normalize_grad";
+  return lk_cuda_launch(request, &launches.tiled, OPERANDS, all);
 }
 
 /* ---- Ops with a team of threads per row of operand 0's last axis ---- */
@@ -101,9 +123,13 @@ static lk_status add_rows(const lk_cuda_request *request, const char *file, int 
                       .width = lk_cuda_width(width, count, tensors),
                       .parameters = parameters.text,
                       .blocks = lk_blocks_for(rows * (size_t)team),
-                      .arguments.row = {(int64_t)rows, (int64_t)width, LK_IGNORED_LABEL,
-                                        (float)node->attrs.epsilon, (float)node->attrs.rate,
-                                        node->attrs.index, node->attrs.uncentred}};
+                      .arguments.row = {(int64_t)rows,
+                                        (int64_t)width,
+                                        LK_IGNORED_LABEL,
+                                        (float)node->attrs.epsilon,
+                                        (float)node->attrs.rate,
+                                        {node->attrs.index},
+                                        node->attrs.uncentred}};
   return lk_cuda_launch(request, &launch, count, tensors);
 }
 
@@ -111,9 +137,20 @@ lk_status lk_cuda_softmax_rows(const lk_cuda_request *request) {
   return add_rows(request, "softmax", request->node->input_count + request->node->output_count, "");
 }
 
+/* Tells the kernel how many vectors of a row each member holds in registers: all, or none. */
+static lk_status add_held_rows(const lk_cuda_request *request, int count) {
+  enum { MOST_HELD = 4 };
+  lk_cuda_tensor tensors[LK_KERNEL_OPERANDS];
+  lk_cuda_operands(request, count, tensors);
+  size_t width = width_of(tensors);
+  size_t turns = lk_ceil_div(width, (size_t)lk_cuda_width(width, count, tensors) *
+                                        (size_t)lk_team_size(width));
+  return add_rows(request, "layer_norm", count,
+                  lk_path_of(", %zu", turns <= MOST_HELD ? turns : 0).text);
+}
+
 lk_status lk_cuda_layer_norm(const lk_cuda_request *request) {
-  return add_rows(request, "layer_norm", request->node->input_count + request->node->output_count,
-                  "");
+  return add_held_rows(request, request->node->input_count + request->node->output_count);
 }
 
 /* The weights' gradients come first, since dx may overwrite dy. */
@@ -128,7 +165,7 @@ lk_status lk_cuda_layer_norm_grad(const lk_cuda_request *request) {
   LK_TRY(lk_cuda_launch(request, &launches.tiled,
                         LK_TENSORS(all[DY], all[X], all[STATISTICS], parts)));
   LK_TRY(lk_cuda_launch(request, &launches.totals, LK_TENSORS(parts, all[DSCALE], all[DBIAS])));
-  return add_rows(request, "layer_norm", DX + 1, "");
+  return add_held_rows(request, DX + 1);
 }
 
 lk_status lk_cuda_top_k(const lk_cuda_request *request) {

@@ -47,6 +47,16 @@ lk_cuda_tensor lk_cuda_viewed(lk_cuda_tensor tensor, lk_shape shape, lk_view vie
   return tensor;
 }
 
+lk_cuda_tensor lk_cuda_transposed(lk_cuda_tensor tensor) {
+  lk_cuda_tensor out = tensor;
+  int last = tensor.type.shape.rank - 1;
+  for (int turn = 0; turn < 2; turn++) {
+    out.type.shape.dims[last - turn] = tensor.type.shape.dims[last - 1 + turn];
+    out.view.strides[last - turn] = tensor.view.strides[last - 1 + turn];
+  }
+  return out;
+}
+
 void *lk_cuda_add_step(const lk_cuda_request *request, size_t size, int count,
                        const lk_cuda_tensor *tensors) {
   kernel *owner = request->kernel;

@@ -9,7 +9,7 @@
 _Static_assert(sizeof(lk_cuda_ticket) == LK_NCCL_ID_BYTES, "a ticket is NCCL's id");
 
 enum { OLDEST_MAJOR = 8 }; /* The first with bf16. */
-enum { CHUNK_ROWS = 4096 };
+enum { CHUNK_ROWS = 4096, CLASS_MULTIPLE = 64 };
 
 typedef struct entry {
   const lk_op_def *op;
@@ -114,9 +114,12 @@ lk_status lk_cuda_open(lk_target *target, lk_cuda_seat seat, const lk_cuda_optio
                         finish,
                         abandon,
                         close_backend,
-                        .chunk_rows = CHUNK_ROWS};
+                        .chunk_rows = CHUNK_ROWS,
+                        .class_multiple = CLASS_MULTIPLE};
   /* The remainder serves a scheduler that shows each process only its own GPUs. */
   LK_TRY(lk_gpu_open(&backend->gpu, (seat.host_rank * seat.replicas + seat.replica) % count));
+  /* On Blackwell, cuBLASLt before CUDA 13.2 can give a wrong product while another one runs. */
+  target->has_side_lane = backend->gpu.properties.major < LK_BLACKWELL;
   /* Threads that each record and replay collectives can block one another inside the driver. */
   if (seat.replicas > 1) target->device.replay = NULL;
   backend->comm.shares_process = seat.replicas > 1;

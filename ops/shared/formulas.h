@@ -57,8 +57,14 @@ LK_INLINE lk_real lk_real_round_to_levels(lk_real x, lk_real limit, lk_real leve
   return LK_PICK(limit == LK_REAL(0), clipped, whole * (limit / levels));
 }
 
+/* LK_ROUGH_SIGMOID is for a GPU's results that end in 16 bits. Its exact division and exponential
+ * would take longer than the memory does. */
 LK_INLINE lk_real lk_real_sigmoid(lk_real x) {
+#ifdef LK_ROUGH_SIGMOID
+  return __fdividef(1, 1 + __expf(-x));
+#else
   return LK_REAL(1) / (LK_REAL(1) + lk_real_exp(-x));
+#endif
 }
 
 LK_INLINE lk_real lk_real_silu_slope(lk_real x) {

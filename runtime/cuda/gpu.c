@@ -45,9 +45,13 @@ lk_status lk_gpu_open(lk_gpu *gpu, int ordinal) {
   int least = 0;
   int greatest = 0;
   LK_CUDA(cudaDeviceGetStreamPriorityRange(&least, &greatest));
+  const int priorities[LK_LANE_COUNT] = {[LK_LANE_COMMUNICATION] = greatest,
+                                         [LK_LANE_COMPUTE] = (least + greatest) / 2,
+                                         [LK_LANE_COPY] = least,
+                                         [LK_LANE_SIDE] = least};
   for (int lane = 0; lane < LK_LANE_COUNT; lane++)
-    LK_CUDA(cudaStreamCreateWithPriority(&gpu->streams[lane], cudaStreamNonBlocking,
-                                         lane == LK_LANE_COMMUNICATION ? greatest : least));
+    LK_CUDA(
+        cudaStreamCreateWithPriority(&gpu->streams[lane], cudaStreamNonBlocking, priorities[lane]));
   return LK_OK;
 }
 

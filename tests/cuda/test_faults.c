@@ -83,7 +83,8 @@ static void inspect_tells_the_gpus_memory_from_the_hosts(void **state) {
 static void steps_are_replayed_and_allocate_nothing(void **state) {
   save_images();
   set_variable("XDG_CACHE_HOME", test_path("cache"));
-  losses_of(WITHOUT_MPIRUN, "--device cuda --steps 3");
+  /* Both runs are long enough to keep their samples on the GPU. */
+  losses_of(WITHOUT_MPIRUN, "--device cuda --steps 6");
   int allocations = count_of(text_of("calls"), "cudaMalloc");
   int convolutions = count_of(text_of("calls"), "cudnnBackendExecute");
   expect(count_of(text_of("calls"), "nvrtcCompileProgram") > 10, "nothing was compiled");

@@ -3,6 +3,8 @@
 #include "tests/support/command.h"
 #include "tests/support/models.h"
 
+#include "trainer/trainer.h"
+
 #include <math.h>
 
 #define RECIPE "--batch 6 --steps 8 --optimizer sgd --momentum 0.9 --lr 0.05 --weight-decay 0.01"
@@ -98,10 +100,60 @@ static void ragged_models_match(void **state) {
   check_model(ranks_of(state), sequence_tagger(), ragged_tokens(SAMPLES, 9, true));
 }
 
+/* Its logits are padded. */
+static void a_decoder_with_an_odd_vocabulary_matches(void **state) {
+  decoder_size size = {.vocabulary = 1027, .context = 12, .width = 16, .heads = 2, .depth = 1};
+  save_job(decoder(size), padded_tokens());
+  train(WITHOUT_MPIRUN, "cpu", "--device cpu");
+  expect_like_cpu(ranks_of(state), "", LK_F32);
+}
+
+static int count_on_lane(const lk_trainer *trainer, lk_lane lane) {
+  const lk_plan *plan = trainer->engine.replicas[0].plans[0].plan;
+  int count = 0;
+  for (int i = 0; i < plan->handle_count; i++)
+    count += plan->handles[i].lane == lane;
+  return count;
+}
+
+/* A memory limit turns both off. */
+static void kept_samples_and_the_side_lane_change_no_bit(void **state) {
+  samples set = labelled_images(SAMPLES);
+  lk_trainer *fast = trained(residual_net(lk_relu), set, RECIPE " --precision bf16");
+  lk_trainer *lean =
+      trained(residual_net(lk_relu), set, RECIPE " --precision bf16 --memory-limit 4096");
+  assert_non_null(lk_find_resident(fast->engine.replicas, &fast->training, "x"));
+  assert_non_null(lk_find_resident(fast->engine.replicas, &fast->training, LK_LABEL_INPUT));
+  assert_null(lk_find_resident(lean->engine.replicas, &lean->training, "x"));
+  expect(count_on_lane(fast, LK_LANE_SIDE) > launches_of(fast, &lk_op_conv_filter_grad),
+         "the filters' gradients are not on the side lane");
+  assert_int_equal(count_on_lane(lean, LK_LANE_SIDE), 0);
+  expect_same_weights(fast, lean, 0);
+}
+
+static void masks_that_are_computed_again_match(void **state) {
+  samples set = labelled_images(SAMPLES);
+  lk_trainer *on_gpu = trained(residual_net(lk_relu), set,
+                               "--batch 6 --steps 1 --optimizer sgd --lr 0.05 --precision fp32");
+  lk_trainer *on_cpu =
+      trained(residual_net(lk_relu), set,
+              "--batch 6 --steps 1 --optimizer sgd --lr 0.05 --precision fp32 --device cpu");
+  expect(launches_of(on_gpu, &lk_op_rectified_grad) > 0, "no mask is computed again");
+  expect(launches_of(on_gpu, &lk_op_normalize_grad) > 0, "a residual is left out of a mask");
+  expect_same_weights(on_gpu, on_cpu, 1e-5);
+}
+
 static void clipping_and_accumulation_match(void **state) {
   save_job(small_decoder(), padded_tokens());
   train(WITHOUT_MPIRUN, "cpu", "--device cpu --clip-norm 0.2 --accumulate 3");
   expect_like_cpu(2, "--clip-norm 0.2 --accumulate 3", LK_F32);
+}
+
+/* Buckets that divide by three must still leave the next one aligned. */
+static void three_replicas_match(void **state) {
+  save_job(small_decoder(), padded_tokens());
+  train(WITHOUT_MPIRUN, "cpu", "--device cpu");
+  expect_like_cpu(3, "--precision bf16 --bucket-mb 0.0001", LK_BF16);
 }
 
 static void unsynced_batch_norm_matches(void **state) {
@@ -221,8 +273,12 @@ int main(void) {
       ON_ONE_AND_TWO("parity", a_residual_net_matches),
       ON_ONE_AND_TWO("parity", an_se_resnext_matches),
       ON_ONE_AND_TWO("parity", a_decoder_matches),
+      ON_ONE_AND_TWO("parity", a_decoder_with_an_odd_vocabulary_matches),
+      IN_PART("parity", one, kept_samples_and_the_side_lane_change_no_bit),
+      IN_PART("parity", one, masks_that_are_computed_again_match),
       ON_ONE_AND_TWO("parity", ragged_models_match),
       IN_PART("ranks", two, clipping_and_accumulation_match),
+      IN_PART("ranks", two, three_replicas_match),
       IN_PART("ranks", two, unsynced_batch_norm_matches),
       ON_ONE_AND_TWO("resume", every_precision_resumes_bit_for_bit),
       ON_ONE_AND_TWO("resume", checkpoints_move_between_devices),

@@ -120,13 +120,14 @@ lk_panel_form tested_panel_form(lk_dtype precision) {
 static lk_status lower(lk_graph **g, const void *context) {
   const backend_choice *choice = context;
   LK_TRY(lk_expand_op(g, &lk_op_replica_reduce)); /* Also a copy, for what follows to change. */
+  if (choice->fuses && tests_on_gpu()) LK_TRY(lk_rectify_norms(g));
   if (choice->fuses) LK_TRY(lk_fuse_epilogues(g));
   if (choice->fuses) LK_TRY(lk_join_long_sums(g));
   if (choice->fuses) LK_TRY(lk_pack_shared_factors(g, tested_panel_form(choice->precision)));
   if (choice->precision != LK_F32) store_inputs_low(*g, choice->precision);
   LK_TRY(lk_set_precision(g, &(lk_state_layout){.low = choice->precision}));
   if (choice->fuses) LK_TRY(lk_fuse_chains(g));
-  if (choice->fuses && !tests_on_gpu()) LK_TRY(lk_fuse_reductions(g));
+  if (choice->fuses) LK_TRY(lk_fuse_reductions(g, tests_on_gpu()));
   return lk_lay_out(g);
 }
 

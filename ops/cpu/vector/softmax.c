@@ -97,6 +97,7 @@ static lk_status run_is_top_class(const lk_cpu_call *call) {
 
 static lk_status prepare(const lk_cpu_request *request, lk_cpu_kernel *cpu) {
   const lk_op_def *op = request->node->op;
+  if (request->node->attrs.index) return lk_no_kernel(); /* Only a GPU's logits are padded. */
   if (op == &lk_op_row_softmax) cpu->run = run_softmax;
   if (op == &lk_op_row_softmax_grad) cpu->run = run_softmax_grad;
   if (op == &lk_op_cross_entropy) cpu->run = run_cross_entropy;

@@ -223,8 +223,6 @@ static lk_status choose_algorithm(product *self, const lk_cuda_tensor *tensors,
 
 static lk_status plan_product(const lk_cuda_request *request, const lk_cuda_tensor *tensors,
                               product *self) {
-  const lk_attrs *attrs = &request->node->attrs;
-  const bool transposed[OPERANDS] = {[A] = attrs->transpose_a, [B] = attrs->transpose_b};
   static const int described[] = {A, B, OUT};
   lk_matrices matrices[OPERANDS];
   stored_matrices stored[OPERANDS];
@@ -232,8 +230,8 @@ static lk_status plan_product(const lk_cuda_request *request, const lk_cuda_tens
     self->sizes[k] = lk_dtype_size(tensors[k].type.dtype);
   for (size_t i = 0; i < LK_COUNT(described); i++) {
     int k = described[i];
-    matrices[k] = lk_matrices_of(&tensors[k].type.shape, &tensors[k].view, transposed[k],
-                                 &tensors[OUT].type.shape);
+    matrices[k] =
+        lk_matrices_of(&tensors[k].type.shape, &tensors[k].view, false, &tensors[OUT].type.shape);
     stored[k] = as_stored(&matrices[k], tensors[k].type.dtype);
   }
   self->batches = batches_of(matrices, stored);
@@ -273,16 +271,24 @@ static lk_status add_product(const lk_cuda_request *request, const lk_cuda_tenso
   return LK_OK;
 }
 
-lk_status lk_cuda_gemm(const lk_cuda_request *request) {
+lk_status lk_cuda_multiply(const lk_cuda_request *request, lk_cuda_tensor a, lk_cuda_tensor b,
+                           lk_cuda_tensor bias, lk_cuda_tensor addend, lk_cuda_tensor out) {
   if (!request->backend->cublaslt) LT(cublasLtCreate(&request->backend->cublaslt));
-  lk_cuda_tensor tensors[OPERANDS];
-  lk_cuda_operands(request, OPERANDS, tensors);
+  lk_cuda_tensor tensors[OPERANDS] = {a, b, bias, addend, out};
   lk_status status = add_product(request, tensors);
-  if (status != LK_UNSUPPORTED || !lk_is_present(&tensors[BIAS])) return status;
+  if (status != LK_UNSUPPORTED || !lk_is_present(&bias)) return status;
 
   const lk_cuda_tensor nothing = {.operand = 0};
-  lk_cuda_tensor bias = tensors[BIAS];
   tensors[BIAS] = nothing;
   LK_TRY(add_product(request, tensors));
-  return lk_cuda_add(request, tensors[OUT], tensors[OUT], bias, nothing);
+  return lk_cuda_add(request, out, out, bias, nothing);
+}
+
+lk_status lk_cuda_gemm(const lk_cuda_request *request) {
+  const lk_attrs *attrs = &request->node->attrs;
+  lk_cuda_tensor all[OPERANDS];
+  lk_cuda_operands(request, OPERANDS, all);
+  return lk_cuda_multiply(request, attrs->transpose_a ? lk_cuda_transposed(all[A]) : all[A],
+                          attrs->transpose_b ? lk_cuda_transposed(all[B]) : all[B], all[BIAS],
+                          all[ADDEND], all[OUT]);
 }

@@ -5,7 +5,7 @@
 
 #include <math.h>
 
-enum { FEATURE_MULTIPLE = 8, MOST_FEATURES = 128, KEY_TILE = 128, HOPPER = 9, BLACKWELL = 10 };
+enum { FEATURE_MULTIPLE = 8, MOST_FEATURES = 128, KEY_TILE = 128 };
 /* The first for CUDA 13. Older ones have the same file name, and faults in these graphs. */
 enum { OLDEST_CUDNN = 91200 };
 
@@ -40,15 +40,6 @@ static lk_status read_operands(const lk_cuda_request *request, int count, lk_cud
           LK_MAX(shape->dims[1] * each->view.strides[1], shape->dims[2] * each->view.strides[2]);
   }
   return LK_OK;
-}
-
-static lk_cuda_tensor transposed(lk_cuda_tensor tensor) {
-  lk_cuda_tensor out = tensor;
-  for (int axis = 2; axis < 4; axis++) {
-    out.type.shape.dims[axis] = tensor.type.shape.dims[5 - axis];
-    out.view.strides[axis] = tensor.view.strides[5 - axis];
-  }
-  return out;
 }
 
 /* ---- Operations whose results are not stored ---- */
@@ -92,7 +83,7 @@ static lk_dnn_value along_rows(lk_dnn_graph *g, cudnnReduceTensorOp_t operation,
 
 static lk_dnn_value turned(lk_dnn_graph *g, lk_dnn_value x, lk_dtype dtype) {
   lk_cuda_tensor layout =
-      transposed((lk_cuda_tensor){{dtype, x.shape}, lk_dense_view(&x.shape, NULL)});
+      lk_cuda_transposed((lk_cuda_tensor){{dtype, x.shape}, lk_dense_view(&x.shape, NULL)});
   lk_dnn_value y = lk_dnn_virtual(g, dtype, layout.type.shape, layout.view);
   lk_dnn_reshape(g, x, y);
   return y;
@@ -124,7 +115,7 @@ lk_status lk_cuda_attention(const lk_cuda_request *request) {
   lk_dnn_graph *g = &graph;
   lk_dnn_value stored[OPERANDS];
   for (int k = 0; k < OPERANDS; k++)
-    stored[k] = lk_dnn_tensor(g, k == K ? transposed(tensors[k]) : tensors[k]);
+    stored[k] = lk_dnn_tensor(g, k == K ? lk_cuda_transposed(tensors[k]) : tensors[k]);
   lk_dnn_value scale = lk_dnn_scalar(g, (float)request->node->attrs.scale);
 
   lk_dnn_value scores =
@@ -159,7 +150,7 @@ static bool scores_padding(const lk_cuda_request *request, int64_t queries, int6
   enum { LAST_WITHOUT_MASK = 91500 };
   if (lk_cudnn.cudnnGetVersion() <= LAST_WITHOUT_MASK) return keys % KEY_TILE != 0;
   bool is_hidden = request->node->attrs.causal && queries <= keys;
-  return request->backend->gpu.properties.major == HOPPER && keys % KEY_TILE == KEY_TILE / 2 &&
+  return request->backend->gpu.properties.major == LK_HOPPER && keys % KEY_TILE == KEY_TILE / 2 &&
          !is_hidden;
 }
 
@@ -167,7 +158,7 @@ lk_status lk_cuda_attention_grad(const lk_cuda_request *request) {
   enum { Q, K, V, DY, Y, TOTALS, DQ, DK, DV, OPERANDS };
   const lk_cuda_backend *backend = request->backend;
   /* There the heuristics do not lead to the engine that repeats bit for bit. */
-  if (backend->gpu.properties.major >= BLACKWELL && !backend->options.nondeterministic)
+  if (backend->gpu.properties.major >= LK_BLACKWELL && !backend->options.nondeterministic)
     return lk_no_cuda_kernel();
   lk_cuda_tensor tensors[OPERANDS];
   LK_TRY(read_operands(request, OPERANDS, tensors));
@@ -178,7 +169,7 @@ lk_status lk_cuda_attention_grad(const lk_cuda_request *request) {
   lk_dnn_graph *g = &graph;
   lk_dnn_value stored[OPERANDS];
   for (int k = 0; k < OPERANDS; k++)
-    stored[k] = lk_dnn_tensor(g, k == K || k == V ? transposed(tensors[k]) : tensors[k]);
+    stored[k] = lk_dnn_tensor(g, k == K || k == V ? lk_cuda_transposed(tensors[k]) : tensors[k]);
   lk_dnn_value scale = lk_dnn_scalar(g, (float)request->node->attrs.scale);
   lk_dnn_value one = lk_dnn_scalar(g, 1);
 

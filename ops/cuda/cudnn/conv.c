@@ -7,6 +7,7 @@ static const int channels_last[] = {0, 2, 3, 1};
 static const lk_cuda_tensor nothing;
 
 enum { X, FILTER, Y, TENSORS };
+enum { VECTOR_BYTES = 16 };
 
 /* A dim of 1 may come with any stride, but cuDNN tells the layout from the strides. */
 static lk_cuda_tensor plainly(lk_cuda_tensor image) {
@@ -18,7 +19,11 @@ static lk_cuda_tensor room_for(const lk_cuda_request *request, lk_shape shape) {
 }
 
 static lk_status packed_filter(const lk_cuda_request *request, lk_cuda_tensor *out) {
-  lk_cuda_tensor filter = lk_cuda_operand(request, 1);
+  lk_cuda_tensor filter = lk_cuda_operand(request, FILTER);
+  *out = plainly(filter);
+  if (filter.alignment >= VECTOR_BYTES &&
+      lk_same_strides(&filter.type.shape, &filter.view, &out->view))
+    return LK_OK;
   *out = room_for(request, filter.type.shape);
   return lk_cuda_copy(request, *out, filter);
 }
@@ -88,10 +93,39 @@ static lk_status deliver(const lk_cuda_request *request, lk_cuda_tensor out, lk_
   return result.operand == out.operand ? LK_OK : lk_cuda_copy(request, out, result);
 }
 
+/* Whether each pixel is multiplied by the filter on its own. cuBLASLt then adds the bias and the
+ * addend as it goes, and writes a filter's gradient in fp32. */
+static bool is_product(const lk_cuda_request *request, lk_cuda_tensor filter) {
+  const lk_attrs *attrs = &request->node->attrs;
+  for (int axis = 0; axis < 2; axis++)
+    if (filter.type.shape.dims[2 + axis] != 1 || attrs->window.stride[axis] != 1 ||
+        attrs->window.pad_before[axis] != 0 || attrs->window.pad_after[axis] != 0)
+      return false;
+  return attrs->groups == 1;
+}
+
+/* An image as pixels by channels, or a 1x1 filter as outputs by inputs. */
+static lk_cuda_tensor as_matrix(lk_cuda_tensor tensor) {
+  if (!lk_is_present(&tensor)) return tensor;
+  const int64_t *dims = tensor.type.shape.dims;
+  lk_shape shape = LK_SHAPE(dims[0] * dims[2] * dims[3], dims[1]);
+  return lk_cuda_viewed(tensor, shape, lk_dense_view(&shape, NULL));
+}
+
+static lk_cuda_tensor matrix_operand(const lk_cuda_request *request, int operand) {
+  return as_matrix(lk_cuda_operand(request, operand));
+}
+
 lk_status lk_cuda_conv(const lk_cuda_request *request) {
   enum { BIAS = 2, ADDEND, OUT };
   lk_cuda_tensor addend = lk_cuda_operand(request, ADDEND);
   lk_cuda_tensor out = lk_cuda_operand(request, OUT);
+  if (is_product(request, lk_cuda_operand(request, FILTER))) {
+    lk_status status = lk_cuda_multiply(
+        request, matrix_operand(request, X), lk_cuda_transposed(matrix_operand(request, FILTER)),
+        lk_cuda_operand(request, BIAS), as_matrix(addend), as_matrix(out));
+    if (status != LK_UNSUPPORTED) return status;
+  }
   lk_cuda_tensor result = result_for(request, out, addend);
   lk_cuda_tensor filter;
   padding x;
@@ -105,6 +139,12 @@ lk_status lk_cuda_conv_input_grad(const lk_cuda_request *request) {
   enum { DY = 0, ADDEND = 2, OUT = 3 };
   lk_cuda_tensor addend = lk_cuda_operand(request, ADDEND);
   lk_cuda_tensor out = lk_cuda_operand(request, OUT);
+  if (is_product(request, lk_cuda_operand(request, FILTER))) {
+    lk_status status =
+        lk_cuda_multiply(request, matrix_operand(request, DY), matrix_operand(request, FILTER),
+                         nothing, as_matrix(addend), as_matrix(out));
+    if (status != LK_UNSUPPORTED) return status;
+  }
   padding dx = padding_for(request, result_for(request, out, addend));
   lk_cuda_tensor filter;
   LK_TRY(packed_filter(request, &filter));
@@ -115,6 +155,12 @@ lk_status lk_cuda_conv_input_grad(const lk_cuda_request *request) {
 lk_status lk_cuda_conv_filter_grad(const lk_cuda_request *request) {
   enum { DY, IMAGE, OUT };
   lk_cuda_tensor out = lk_cuda_operand(request, OUT);
+  if (is_product(request, out)) {
+    lk_status status =
+        lk_cuda_multiply(request, lk_cuda_transposed(matrix_operand(request, DY)),
+                         matrix_operand(request, IMAGE), nothing, nothing, as_matrix(out));
+    if (status != LK_UNSUPPORTED) return status;
+  }
   lk_cuda_tensor result = room_for(request, out.type.shape);
   padding x;
   LK_TRY(pad_input(request, IMAGE, &x));

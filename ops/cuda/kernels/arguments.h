@@ -11,7 +11,8 @@
 #include "runtime/cuda/fault.h"
 
 enum { LK_KERNEL_OPERANDS = 12, LK_KERNEL_RANK = 8, LK_KERNEL_TENSORS = 9 };
-enum { LK_BLOCK = 256, LK_WARP = 32, LK_SORT_TILE = 2048 };
+enum { LK_BLOCK = 256, LK_WARP = 32, LK_SORT_TILE = 2048, LK_STRETCH = 128 };
+enum { LK_TOTAL_LANES = 8 }; /* The columns that a block adds up the parts of. */
 
 /* Axes, innermost first, and a stride along them for each tensor. */
 typedef struct lk_axes {
@@ -31,10 +32,10 @@ typedef struct lk_map_arguments {
 } lk_map_arguments;
 
 /* A matrix, cut up between blocks: `lanes` threads lie across it, with a vector of columns each,
- * and the rest of a block goes down `part_rows` rows. Grid axis x counts the pieces across, and y
- * the parts down. */
+ * and the rest of a block goes down. Grid axis x counts the pieces across, and y the parts, which
+ * take turns at the rows. */
 typedef struct lk_tiles {
-  int64_t rows, columns, part_rows;
+  int64_t rows, columns;
   int lanes, parts;
 } lk_tiles;
 
@@ -55,7 +56,10 @@ typedef struct lk_norm_arguments {
 typedef struct lk_row_arguments {
   int64_t rows, width, ignored_label;
   float epsilon, smoothing;
-  int k;
+  union {
+    int k;       /* Of top-k. */
+    int padding; /* Of logits. */
+  };
   bool uncentred;
 } lk_row_arguments;
 

@@ -14,14 +14,14 @@ __forceinline__ void moment_parts(const lk_arguments &a, X *x, float *parts) {
   vector<W> centre = load<W>(x, own.is_inside ? own.column : 0);
   vector<W> sums = {};
   vector<W> squares = {};
-  EACH_ROW(pixel) {
-    vector<W> values = load<W>(x, pixel * tiles.columns + own.column);
+  auto add = [&](int64_t, vector<W> values, auto...) {
     EACH_LANE(lane) {
       float centred = values[lane] - centre[lane];
       sums[lane] += centred;
       squares[lane] += centred * centred;
     }
-  }
+  };
+  own.template walk<UP>(tiles.columns, add, x);
   own.store_parts(parts, tiles, sums, squares);
 }
 
@@ -53,52 +53,65 @@ __forceinline__ void batch_statistics(const lk_arguments &a, double *moments, fl
   new_var[c] = (float)channel.running_var;
 }
 
+/* What batch norm does to a thread's channels. The gradient must round as the forward pass did. */
+template <int W> struct channel_map {
+  vector<W> mean, factor, shift;
+
+  template <class Scale, class Bias>
+  __forceinline__ channel_map(float *statistics, Scale *scale, Bias *bias, int64_t channels,
+                              int64_t first) {
+    mean = load<W>(statistics, first);
+    factor = load<W>(scale, first);
+    shift = load<W>(bias, first);
+    vector<W> inverse_deviation = load<W>(statistics, channels + first);
+    EACH_LANE(lane) factor[lane] *= inverse_deviation[lane];
+  }
+
+  __forceinline__ float operator()(int lane, float x) {
+    return fmaf(x - mean[lane], factor[lane], shift[lane]);
+  }
+};
+
 template <int W, class X, class Residual, class Y>
 __forceinline__ void normalize(const lk_arguments &a, X *x, float *statistics, float *scale,
                                float *bias, Residual *residual, Y *y) {
   const lk_tiles &tiles = a.norm.tiles;
   tile<W> own(tiles, blockIdx.x);
   if (!own.is_inside) return;
-  vector<W> mean = load<W>(statistics, own.column);
-  vector<W> factor = load<W>(statistics, tiles.columns + own.column);
-  vector<W> shift = load<W>(bias, own.column);
-  EACH_LANE(lane) factor[lane] *= scale[own.column + lane];
-  EACH_ROW(pixel) {
-    int64_t at = pixel * tiles.columns + own.column;
-    vector<W> values = load<W>(x, at);
-    vector<W> added = load<W>(residual, at);
+  channel_map<W> normalized(statistics, scale, bias, tiles.columns, own.column);
+  auto apply = [&](int64_t pixel, vector<W> values, vector<W> added, auto) {
     EACH_LANE(lane) {
-      float value = (values[lane] - mean[lane]) * factor[lane] + shift[lane] + added[lane];
+      float value = normalized(lane, values[lane]);
+      if constexpr (is_present<Residual>) value += added[lane];
       values[lane] = a.norm.relu ? lk_real_relu(value) : value;
     }
-    store(y, at, values);
-  }
+    store(y, pixel * tiles.columns + own.column, values);
+  };
+  own.template walk<DOWN>(tiles.columns, apply, x, residual);
 }
 
-/* ---- normalize_sums, centred on the mean ---- */
+/* ---- The gradient, centred on the mean. A ReLU's mask comes from y, or with a bias from x. ----
+ */
 
-template <int W, class Dy, class X, class Y, class Passed>
-__forceinline__ void gradient_parts(const lk_arguments &a, Dy *dy, X *x, float *statistics, Y *y,
-                                    Passed *passed, float *parts) {
+template <int W, class Dy, class X, class Scale, class Bias, class Y, class Passed>
+__forceinline__ void gradient_parts(const lk_arguments &a, Dy *dy, X *x, float *statistics,
+                                    Scale *scale, Bias *bias, Y *y, Passed *passed, float *parts) {
   const lk_tiles &tiles = a.norm.tiles;
   tile<W> own(tiles, blockIdx.x);
-  vector<W> mean = load<W>(statistics, own.is_inside ? own.column : 0);
+  channel_map<W> normalized(statistics, scale, bias, tiles.columns, own.is_inside ? own.column : 0);
   vector<W> sums = {};
   vector<W> products = {};
-  EACH_ROW(pixel) {
-    int64_t at = pixel * tiles.columns + own.column;
-    vector<W> gradient = load<W>(dy, at);
-    vector<W> values = load<W>(x, at);
-    if constexpr (is_present<Y>) {
-      vector<W> outputs = load<W>(y, at);
-      EACH_LANE(lane) gradient[lane] = lk_real_relu_grad(outputs[lane], gradient[lane]);
-      store(passed, at, gradient);
-    }
+  auto add = [&](int64_t pixel, vector<W> gradient, vector<W> values, vector<W> outputs) {
     EACH_LANE(lane) {
+      if constexpr (is_present<Bias>) outputs[lane] = normalized(lane, values[lane]);
+      if constexpr (is_present<Bias> || is_present<Y>)
+        gradient[lane] = lk_real_relu_grad(outputs[lane], gradient[lane]);
       sums[lane] += gradient[lane];
-      products[lane] += gradient[lane] * (values[lane] - mean[lane]);
+      products[lane] += gradient[lane] * (values[lane] - normalized.mean[lane]);
     }
-  }
+    store(passed, pixel * tiles.columns + own.column, gradient);
+  };
+  own.template walk<UP>(tiles.columns, add, dy, x, y);
   own.store_parts(parts, tiles, sums, products);
 }
 
@@ -116,22 +129,30 @@ __forceinline__ void gradient_totals(const lk_arguments &a, float *statistics, f
   dscale[channel] = (float)product;
 }
 
-template <int W, class Dy, class X, class Dx>
+template <int W, class Dy, class X, class Bias, class Dx>
 __forceinline__ void normalize_grad(const lk_arguments &a, Dy *dy, X *x, float *statistics,
-                                    float *scale, double *sums, Dx *dx) {
+                                    float *scale, Bias *bias, double *sums, Dx *dx) {
   const lk_tiles &tiles = a.norm.tiles;
   tile<W> own(tiles, blockIdx.x);
+  /* A block works out each of its channels once, since float64 is slow. */
+  __shared__ lk_channel_gradient shared_terms[LK_WARP * W];
+  int64_t channel = (int64_t)blockIdx.x * own.lanes * W + threadIdx.x;
+  if (threadIdx.x < own.lanes * W && channel < tiles.columns)
+    shared_terms[threadIdx.x] =
+        lk_channel_gradient_of(statistics, scale, sums, tiles.columns, channel);
+  __syncthreads();
   if (!own.is_inside) return;
+  channel_map<W> normalized(statistics, scale, bias, tiles.columns, own.column);
   lk_channel_gradient terms[W];
-  EACH_LANE(lane)
-  terms[lane] = lk_channel_gradient_of(statistics, scale, sums, tiles.columns, own.column + lane);
-  EACH_ROW(pixel) {
-    int64_t at = pixel * tiles.columns + own.column;
-    vector<W> gradient = load<W>(dy, at);
-    vector<W> values = load<W>(x, at);
-    EACH_LANE(lane)
-    gradient[lane] = gradient[lane] * terms[lane].factor +
-                     (values[lane] * terms[lane].slope + terms[lane].shift);
-    store(dx, at, gradient);
-  }
+  EACH_LANE(lane) terms[lane] = shared_terms[threadIdx.x % own.lanes * W + lane];
+  auto apply = [&](int64_t pixel, vector<W> gradient, vector<W> values, auto) {
+    EACH_LANE(lane) {
+      if constexpr (is_present<Bias>)
+        gradient[lane] = lk_real_relu_grad(normalized(lane, values[lane]), gradient[lane]);
+      gradient[lane] = gradient[lane] * normalized.factor[lane] +
+                       (values[lane] * terms[lane].slope + terms[lane].shift);
+    }
+    store(dx, pixel * tiles.columns + own.column, gradient);
+  };
+  own.template walk<DOWN>(tiles.columns, apply, dy, x);
 }

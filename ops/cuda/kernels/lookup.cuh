@@ -1,5 +1,5 @@
 /* Lookups, and their gradient. Atomic additions would make its sums depend on timing, so it sorts
- * the indices, and one thread adds up all the rows that go to the same place. */
+ * the indices, and adds up the rows that go to the same place in that order. */
 #pragma once
 
 #include "ops/cuda/kernels/vectors.cuh"
@@ -87,6 +87,10 @@ template <int W> __forceinline__ void sort_within_tiles(const lk_arguments &a, i
     keys[first + i] = tile[i];
 }
 
+__forceinline__ int64_t smaller(int64_t left, int64_t right) {
+  return left < right ? left : right;
+}
+
 /* Where the sorted keys with the index of key `first` end. */
 __forceinline__ int64_t end_of_equals(const int64_t *keys, int64_t first, int64_t count) {
   int64_t last = first;
@@ -101,8 +105,40 @@ __forceinline__ int64_t end_of_equals(const int64_t *keys, int64_t first, int64_
   return last + 1;
 }
 
+/* With their end known, the loads of several rows can be under way at once. */
+template <int W, class Rows>
+__forceinline__ void add_listed(vector<W> &sums, const lk_lookup_arguments &lookup,
+                                const looked_up<W> &own, Rows *rows, const int64_t *keys,
+                                int64_t end) {
+#pragma unroll 4
+  for (int64_t i = own.position; i < end; i++) {
+    int64_t row = own.table * lookup.index_count + (keys[i] & 0xFFFFFFFF);
+    vector<W> values = load<W>(rows, row * lookup.width + own.column);
+    EACH_LANE(lane) sums[lane] += values[lane];
+  }
+}
+
+/* A frequent index, such as a text's space, would keep one thread at work long after the rest. So
+ * the keys are cut into stretches, and this sums the rows that carry a run on into each. */
+template <int W, class Rows>
+__forceinline__ void add_stretches(const lk_arguments &a, Rows *rows, int64_t *keys,
+                                   float *carried) {
+  lk_lookup_arguments stretches = a.lookup;
+  stretches.index_count = (a.lookup.index_count - 1) / LK_STRETCH;
+  looked_up<W> own(stretches);
+  own.position = (own.position + 1) * LK_STRETCH;
+  if (own.table >= a.lookup.tables || keys[own.position] == NO_KEY ||
+      keys[own.position - 1] >> 32 != keys[own.position] >> 32)
+    return;
+  int64_t limit = smaller(own.position + LK_STRETCH, a.lookup.index_count);
+  vector<W> sums = {};
+  add_listed(sums, a.lookup, own, rows, keys, end_of_equals(keys, own.position, limit));
+  store(carried, own.at, sums);
+}
+
 template <int W, class Rows, class Table>
-__forceinline__ void add_rows(const lk_arguments &a, Rows *rows, int64_t *keys, Table *table) {
+__forceinline__ void add_rows(const lk_arguments &a, Rows *rows, int64_t *keys, float *carried,
+                              Table *table) {
   const lk_lookup_arguments &lookup = a.lookup;
   looked_up<W> own(lookup);
   if (own.table >= lookup.tables || keys[own.position] == NO_KEY) return;
@@ -110,12 +146,13 @@ __forceinline__ void add_rows(const lk_arguments &a, Rows *rows, int64_t *keys, 
   if (own.position > 0 && keys[own.position - 1] >> 32 == index) return;
   int64_t to = (own.table * lookup.dim + index) * lookup.width + own.column;
   vector<W> sums = load<W>(table, to);
-  /* With its end known, the loop over a frequent index's rows can load several at once. */
   int64_t end = end_of_equals(keys, own.position, lookup.index_count);
-#pragma unroll 8
-  for (int64_t i = own.position; i < end; i++) {
-    int64_t row = own.table * lookup.index_count + (keys[i] & 0xFFFFFFFF);
-    vector<W> values = load<W>(rows, row * lookup.width + own.column);
+  int64_t stretch = own.position / LK_STRETCH;
+  add_listed(sums, lookup, own, rows, keys, smaller(end, (stretch + 1) * LK_STRETCH));
+  int64_t first = own.table * ((lookup.index_count - 1) / LK_STRETCH);
+#pragma unroll 4
+  for (; stretch < (end - 1) / LK_STRETCH; stretch++) {
+    vector<W> values = load<W>(carried, (first + stretch) * lookup.width + own.column);
     EACH_LANE(lane) sums[lane] += values[lane];
   }
   store(table, to, sums);

@@ -19,6 +19,13 @@ __forceinline__ unsigned short lk_to_bf16(float value) {
   return bits;
 }
 
+/* Two at once take the time of an addition, and one alone that of an exponential. */
+__forceinline__ unsigned lk_to_bf16_pair(float low, float high) {
+  unsigned bits;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+
 /* To global memory. Left to itself, the compiler splits some such stores into narrow ones. */
 __forceinline__ void lk_store_16_bytes(void *to, const unsigned *words) {
   asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};"

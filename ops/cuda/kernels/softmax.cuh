@@ -3,22 +3,31 @@
 
 #include "ops/cuda/kernels/teams.cuh"
 
-/* The row's largest value, and the sum of the exponentials around it, in which any NaN shows. */
+/* The vector at `i` of a row that has `count` values, with `filler` in place of its padding. */
+template <int W, class X>
+__forceinline__ vector<W> load_padded(X *row, int64_t i, int64_t count, float filler) {
+  vector<W> values = load<W>(row, i);
+  if (i + W > count) EACH_LANE(lane) if (i + lane >= count) values[lane] = filler;
+  return values;
+}
+
+/* The row's largest value, and the sum of the exponentials around it, in which any NaN shows. It
+ * reads the row once: each member rescales its sum as its own largest value grows. */
 template <int W, int SIZE, class X>
-__forceinline__ void sum_exponentials(const team<SIZE> &own, X *row, int64_t width, float &largest,
+__forceinline__ void sum_exponentials(const team<SIZE> &own, X *row, int64_t count, float &largest,
                                       float &sum) {
-  largest = -INFINITY;
-  EACH_VECTOR(i, width) {
-    vector<W> values = load<W>(row, i);
-    EACH_LANE(lane) largest = fmax(largest, values[lane]);
-  }
-  largest = own.largest(largest);
+  float own_largest = -FLT_MAX;
   sum = 0;
-  EACH_VECTOR(i, width) {
-    vector<W> values = load<W>(row, i);
-    EACH_LANE(lane) sum += __expf(values[lane] - largest);
+#pragma unroll 2
+  EACH_VECTOR(i, count) {
+    vector<W> values = load_padded<W>(row, i, count, -INFINITY);
+    float before = own_largest;
+    EACH_LANE(lane) own_largest = fmax(own_largest, values[lane]);
+    sum *= __expf(before - own_largest);
+    EACH_LANE(lane) sum += __expf(values[lane] - own_largest);
   }
-  sum = own.sum(sum);
+  largest = own.largest(own_largest);
+  sum = own.sum(sum * __expf(own_largest - largest));
 }
 
 template <int W, int SIZE, class X, class Y>
@@ -61,9 +70,9 @@ __forceinline__ void cross_entropy(const lk_arguments &a, X *logits, int64_t *la
                                    float *totals) {
   team<SIZE> own;
   if (own.job >= a.row.rows) return;
-  int64_t classes = a.row.width;
+  int64_t classes = a.row.width - a.row.padding;
   int64_t label = labels[own.job];
-  X *row = logits + own.job * classes;
+  X *row = logits + own.job * a.row.width;
   if (label < 0 || label >= classes) {
     if (own.member != 0) return;
     if (label != a.row.ignored_label) report(a, LK_BAD_LABEL, label, classes);
@@ -77,7 +86,7 @@ __forceinline__ void cross_entropy(const lk_arguments &a, X *logits, int64_t *la
   if (a.row.smoothing > 0) {
     float plain_sum = 0;
     EACH_VECTOR(i, classes) {
-      vector<W> values = load<W>(row, i);
+      vector<W> values = load_padded<W>(row, i, classes, 0);
       EACH_LANE(lane) plain_sum += values[lane];
     }
     target += a.row.smoothing * (own.sum(plain_sum) / (float)classes - target);
@@ -96,14 +105,16 @@ __forceinline__ void cross_entropy_grad(const lk_arguments &a, X *logits, int64_
   int64_t label = labels[own.job];
   float total = totals[own.job];
   float weight = weights[own.job];
-  float spread = a.row.smoothing / (float)a.row.width;
+  int64_t classes = a.row.width - a.row.padding;
+  int64_t counted = label == a.row.ignored_label ? 0 : classes;
+  float spread = a.row.smoothing / (float)classes;
   EACH_VECTOR(i, a.row.width) {
     vector<W> values = load<W>(logits, start + i);
-    EACH_LANE(lane) {
-      float share = i + lane == label ? spread + (1 - a.row.smoothing) : spread;
-      values[lane] =
-          label == a.row.ignored_label ? 0 : (__expf(values[lane] - total) - share) * weight;
-    }
+    EACH_LANE(lane) values[lane] = __expf(values[lane] - total) - spread;
+    if (label >= i && label < i + W)
+      EACH_LANE(lane) if (i + lane == label) values[lane] -= 1 - a.row.smoothing;
+    EACH_LANE(lane) values[lane] *= weight;
+    if (i + W > counted) EACH_LANE(lane) if (i + lane >= counted) values[lane] = 0;
     store(dx, start + i, values);
   }
 }
@@ -113,12 +124,13 @@ __forceinline__ void is_top_class(const lk_arguments &a, X *logits, int64_t *lab
   team<SIZE> own;
   if (own.job >= a.row.rows) return;
   int64_t label = labels[own.job];
-  bool is_class = label >= 0 && label < a.row.width;
+  int64_t classes = a.row.width - a.row.padding;
+  bool is_class = label >= 0 && label < classes;
   X *row = logits + own.job * a.row.width;
   float target = is_class ? widen<float>(row[label]) : 0;
   int rivals = 0;
-  EACH_VECTOR(i, a.row.width) {
-    vector<W> values = load<W>(row, i);
+  EACH_VECTOR(i, classes) {
+    vector<W> values = load_padded<W>(row, i, classes, -INFINITY);
     EACH_LANE(lane) rivals |= values[lane] > target || (values[lane] == target && i + lane < label);
   }
   rivals = own.sum(rivals);

@@ -13,4 +13,5 @@ typedef unsigned long long uint64_t;
 
 #define INT64_MAX 0x7FFFFFFFFFFFFFFFLL
 #define INT64_MIN (-INT64_MAX - 1)
+#define FLT_MAX 0x1.fffffep127F
 #define INFINITY __uint_as_float(0x7F800000U)

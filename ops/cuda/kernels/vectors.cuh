@@ -62,6 +62,11 @@ template <int W, class T> struct alignas(W * sizeof(T) < 16 ? W * sizeof(T) : 16
   T elements[W];
 };
 
+/* Whole words stay packed in their registers until they are used. */
+template <> struct alignas(16) stored<8, bf16> {
+  uint32_t pairs[4];
+};
+
 template <int W, class N = float> struct vector {
   N lanes[W];
 
@@ -72,21 +77,50 @@ template <int W, class N = float> struct vector {
 
 #define EACH_LANE(lane) _Pragma("unroll") for (int lane = 0; lane < W; lane++)
 
-template <int W, class N = float, class T>
-__forceinline__ vector<W, N> load(T *from, int64_t index) {
+/* A load in two halves, so that many can be under way in few registers. */
+template <int W, class T> __forceinline__ stored<W, T> fetch(T *from, int64_t index) {
+  if constexpr (is_present<T>) return *(const stored<W, T> *)(from + index);
+  return {};
+}
+
+template <class N = float, int W, class T>
+__forceinline__ vector<W, N> widen_all(stored<W, T> raw) {
   vector<W, N> values = {};
-  if constexpr (is_present<T>) {
-    stored<W, T> raw = *(const stored<W, T> *)(from + index);
-    EACH_LANE(lane) values[lane] = widen<N>(raw.elements[lane]);
+  if constexpr (is_present<T>) EACH_LANE(lane) values[lane] = widen<N>(raw.elements[lane]);
+  return values;
+}
+
+template <class N = float> __forceinline__ vector<8, N> widen_all(stored<8, bf16> raw) {
+  vector<8, N> values;
+#pragma unroll
+  for (int pair = 0; pair < 4; pair++) {
+    values[2 * pair] = (N)__uint_as_float(raw.pairs[pair] << 16);
+    values[2 * pair + 1] = (N)__uint_as_float(raw.pairs[pair] & 0xFFFF0000U);
   }
   return values;
+}
+
+template <int W, class N = float, class T>
+__forceinline__ vector<W, N> load(T *from, int64_t index) {
+  return widen_all<N>(fetch<W>(from, index));
+}
+
+template <int W, class N, class T>
+__forceinline__ void narrow_all(stored<W, T> &to, vector<W, N> values) {
+  EACH_LANE(lane) narrow(to.elements[lane], values[lane]);
+}
+
+template <class N> __forceinline__ void narrow_all(stored<8, bf16> &to, vector<8, N> values) {
+#pragma unroll
+  for (int pair = 0; pair < 4; pair++)
+    to.pairs[pair] = lk_to_bf16_pair((float)values[2 * pair], (float)values[2 * pair + 1]);
 }
 
 template <int W, class N, class T>
 __forceinline__ void store(T *to, int64_t index, vector<W, N> values) {
   if constexpr (is_present<T>) {
     stored<W, T> raw;
-    EACH_LANE(lane) narrow(raw.elements[lane], values[lane]);
+    narrow_all(raw, values);
     if constexpr (sizeof raw % 16 == 0) {
 #pragma unroll
       for (int byte = 0; byte < sizeof raw; byte += 16)

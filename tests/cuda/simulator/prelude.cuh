@@ -89,6 +89,12 @@ inline float __expf(float x) {
   return expf(x);
 }
 
+inline float __fdividef(float x, float y) {
+  return x / y;
+}
+
+extern "C" float fmaf(float, float, float) noexcept;
+
 inline float rsqrtf(float x) {
   return 1 / sqrtf(x);
 }
@@ -104,6 +110,10 @@ inline unsigned short lk_to_f16(float value) {
 
 inline unsigned short lk_to_bf16(float value) {
   return simulator_hooks->to_bf16(value);
+}
+
+inline unsigned lk_to_bf16_pair(float low, float high) {
+  return lk_to_bf16(low) | (unsigned)lk_to_bf16(high) << 16;
 }
 
 inline void lk_store_16_bytes(void *to, const unsigned *words) {
