@@ -31,7 +31,7 @@ static void merge_groups(lk_conv_grid *grid, size_t real_groups) {
 /* Parts that share rows each fill the same planes, and those that share units each pack the same
  * filters, which is slower by the element. */
 static void share_out(lk_conv_grid *grid, size_t threads) {
-  enum { FILTER_COST = 4 };
+  enum { FILTER_COST = 4, PRODUCTS_PER_COPY = 64 };
   size_t units = grid->groups * grid->units_per_group;
   size_t cells = grid->rows * grid->width;
   size_t least = SIZE_MAX;
@@ -41,7 +41,7 @@ static void share_out(lk_conv_grid *grid, size_t threads) {
     size_t own_cells = lk_ceil_div(cells, row_parts);
     size_t planes = lk_ceil_div(own_units, grid->units_per_group) * own_cells;
     size_t filters = own_units * LK_AMX_SIDE * grid->area;
-    size_t cost = planes + FILTER_COST * filters + filters * own_cells / (4 * LK_TILE_SIDE);
+    size_t cost = planes + FILTER_COST * filters + filters * own_cells / PRODUCTS_PER_COPY;
     if (cost >= least) continue;
     least = cost;
     grid->unit_parts = unit_parts;

@@ -164,7 +164,8 @@ static void run_steps(const lk_tiling *tiling, const lk_tile_place *place, lk_ti
   for (int k = 1; k < tiling->tensor_count; k++)
     registers[k - 1] = load_tile(corners[k], tiling->dtypes[k], &tensors[k], size, buffers[k - 1]);
 
-  int last = tiling->chain.step_count - 1;
+  /* No chain is empty, but static analysis would take `out` for unwritten. */
+  int last = tiling->chain.step_count > 1 ? tiling->chain.step_count - 1 : 0;
   for (int s = 0; s <= last; s++) {
     const struct lk_chain_step *step = &tiling->chain.steps[s];
     lk_tile *result = &registers[LK_CHAIN_INPUTS + s];
