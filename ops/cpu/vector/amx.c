@@ -9,7 +9,7 @@
 /* ---- Prefetching ---- */
 
 enum { SPARE_LINES_PER_STEP = 4 };
-enum { NEXT_A, NEXT_ADDEND, NEXT_OUT, NEXT_BLOCK, FETCHES = NEXT_BLOCK + 2 };
+enum { NEXT_A, NEXT_ADDEND, NEXT_OUT, NEXT_BLOCK, NEXT_BLOCK_OF_A, FETCHES };
 
 static lk_lookahead rows_ahead(lk_grid grid, size_t row, size_t rows, size_t columns) {
   if (!grid.start.data) return (lk_lookahead){0};
@@ -54,9 +54,11 @@ typedef struct unfinished {
   char *addend, *out;
 } unfinished;
 
-/* How all of a block's squares are finished. The first three are constants. */
+/* How all of a block's squares are finished. */
 typedef struct finishing {
-  bool is_bf16, streams, has_addend, addend_is_bf16;
+  bool is_bf16, streams, starts_from_addend,
+      ends_with_addend; /* Constants of each compiled case. */
+  bool addend_is_bf16;
   int64_t addend_pitch, out_pitch; /* In bytes. */
 } finishing;
 
@@ -73,7 +75,7 @@ LK_INLINE void finish_rows(unfinished *own, size_t most, finishing how) {
   for (size_t row = 0; row < count; row++) {
     lk_real left = own->sums[0] + own->bias[0];
     lk_real right = own->sums[1] + own->bias[1];
-    if (how.has_addend) {
+    if (how.ends_with_addend) {
       left += half_row(own->addend, 0, own->columns, how.addend_is_bf16);
       right += half_row(own->addend, 1, own->columns, how.addend_is_bf16);
       own->addend += how.addend_pitch;
@@ -107,6 +109,19 @@ LK_INLINE unfinished square_at(const lk_block *block, size_t row, size_t column,
 
 /* ---- Strips ---- */
 
+/* A ragged square starts from a copy. Adding it at the end would round a row by where it lies. */
+static void load_ragged_addend(const lk_block *block, size_t row, size_t column) {
+  lk_real copy[LK_AMX_SIDE][2] = {0};
+  unfinished own = square_at(block, row, column, NULL);
+  for (size_t y = 0; y < own.rows; y++) {
+    const char *from = lk_moved(block->addend, row + y, column).start.data;
+    for (size_t half = 0; half < 2; half++)
+      copy[y][half] = half_row(from, half, own.columns, false);
+  }
+  lk_load_square((const float *)copy, LK_AMX_SIDE);
+  lk_tile_fence();
+}
+
 /* Tiles take whole rows, so a ragged strip is copied where there is room after it. */
 static lk_tile_pair strip_at(const lk_block *block, size_t row) {
   size_t rows = LK_MIN(block->rows - row, LK_AMX_SIDE);
@@ -128,15 +143,17 @@ LK_INLINE void multiply_strip(const lk_block *block, size_t row, lk_fetcher fetc
   const size_t steps = lk_ceil_div(block->words, LK_TILE_SIDE);
   const size_t rows_per_step = lk_ceil_div(LK_AMX_SIDE, steps);
   /* Whole squares in fp32 need no vectors. */
-  const bool is_direct = !how.is_bf16 && !how.streams && !block->bias && !how.addend_is_bf16 &&
+  const bool is_direct = !how.is_bf16 && !how.streams && !block->bias && !how.ends_with_addend &&
                          row + LK_AMX_SIDE <= block->rows;
   for (size_t column = 0; column < block->columns; column += LK_AMX_SIDE) {
     bool is_whole = is_direct && column + LK_AMX_SIDE <= block->columns;
-    if (is_whole && how.has_addend) {
+    if (!how.starts_from_addend) {
+      lk_clear_sums();
+    } else if (is_whole) {
       lk_load_square((float *)lk_moved(block->addend, row, column).start.data,
                      (size_t)block->addend.pitch);
     } else {
-      lk_clear_sums();
+      load_ragged_addend(block, row, column);
     }
     lk_tile_pair a = strip;
     lk_tile_pair b = {(const char *)(block->panel + column / LK_TILE_SIDE * block->panel_pitch), 0,
@@ -162,7 +179,7 @@ LK_INLINE void multiply_strip(const lk_block *block, size_t row, lk_fetcher fetc
 LK_INLINE void multiply_strips(const lk_block *whole, lk_lookahead *ahead, finishing how) {
   const lk_block block = *whole; /* No store can change a copy. */
   _Alignas(lk_real) float sums[LK_AMX_SIDE * LK_AMX_SIDE];
-  how.addend_is_bf16 = how.has_addend && block.addend.start.is_bf16;
+  how.addend_is_bf16 = how.ends_with_addend && block.addend.start.is_bf16;
   how.addend_pitch = block.addend.pitch * (how.addend_is_bf16 ? 2 : 4);
   how.out_pitch = block.out.pitch * (how.is_bf16 ? 2 : 4);
   unfinished before = {0};
@@ -182,9 +199,13 @@ LK_INLINE void multiply_strips(const lk_block *whole, lk_lookahead *ahead, finis
 
 void lk_multiply_with_amx(const lk_block *block, lk_lookahead *ahead) {
   bool is_bf16 = block->out.start.is_bf16;
-  if (block->addend.start.data) {
-    if (is_bf16) multiply_strips(block, ahead, (finishing){.is_bf16 = true, .has_addend = true});
-    if (!is_bf16) multiply_strips(block, ahead, (finishing){.has_addend = true});
+  bool has_addend = block->addend.start.data != NULL;
+  if (has_addend && is_bf16) {
+    multiply_strips(block, ahead, (finishing){.is_bf16 = true, .ends_with_addend = true});
+  } else if (has_addend && (block->bias || block->addend.start.is_bf16)) {
+    multiply_strips(block, ahead, (finishing){.ends_with_addend = true});
+  } else if (has_addend) {
+    multiply_strips(block, ahead, (finishing){.starts_from_addend = true});
   } else if (is_bf16) {
     multiply_strips(block, ahead, (finishing){.is_bf16 = true});
   } else if (block->streams) {
