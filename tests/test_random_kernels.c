@@ -1,11 +1,13 @@
 /* The fast kernels at random sizes, views, precisions and thread counts, with their gradients,
  * against the reference kernels. LOCKSTEP_TEST_SEEDS=FIRST-LAST tries other seeds. */
+#include "executor/packings.h"
+#include "executor/passes/passes.h"
 #include "runtime/random.h"
 #include "tests/support/random_graph.h"
 
 #include <inttypes.h>
 
-enum { USUAL_SEEDS = 40, USUAL_SEEDS_ON_GPU = 2 };
+enum { USUAL_SEEDS = 40, USUAL_SEEDS_ON_GPU = 2, SLOW_SEEDS = 4 };
 
 typedef struct draft {
   uint64_t seed, draws;
@@ -266,11 +268,8 @@ static lk_value batch_norm(draft *self) {
   return perhaps_with_addend(self, outputs[0]);
 }
 
-/* A layer that can take its output's moments, plus each channel's mean and mean square. */
-static lk_value moments(draft *self) {
-  lk_graph *g = self->g;
-  lk_value (*const layers[])(draft *) = {product, grouped_convolution, three_by_three};
-  lk_value y = layers[between(self, 0, 2)](self);
+/* Adds each channel's mean and mean square. */
+static lk_value plus_moments(lk_graph *g, lk_value y) {
   if (lk_rank_of(g, y) == 3) y = lk_flatten(g, y, 2);
   int64_t channels = lk_dim(g, y, 1);
   lk_value sums = lk_emit(g, &lk_op_channel_moments, NULL, LK_INPUTS(y));
@@ -278,6 +277,65 @@ static lk_value moments(draft *self) {
   lk_value both = lk_add(g, lk_slice(g, means, 0, 0, channels, 1),
                          lk_sqrt(g, lk_slice(g, means, 0, channels, 2 * channels, 1)));
   return lk_add(g, y, lk_per_channel(g, both, lk_rank_of(g, y)));
+}
+
+/* Of a layer that can take its output's moments. */
+static lk_value moments(draft *self) {
+  lk_value (*const layers[])(draft *) = {product, grouped_convolution, three_by_three};
+  return plus_moments(self->g, layers[between(self, 0, 2)](self));
+}
+
+/* With fewer rows, a product leaves its moments to another kernel. */
+static lk_value tall_product(draft *self) {
+  int64_t rows = LK_MOST_PACKED_ROWS + size_up_to(self, 200);
+  int64_t depth = size_up_to(self, 1200);
+  int64_t columns = between(self, 1, LK_MIN(2400 / depth, 80));
+  lk_value a = dense_floats(self, LK_SHAPE(rows, depth));
+  lk_value y = lk_matmul(self->g, a, dense_floats(self, LK_SHAPE(depth, columns)));
+  return plus_moments(self->g, perhaps_with_addend(self, y));
+}
+
+/* More pixels than a cache holds, so that kernels take them in several bands. */
+static lk_value large_convolution(draft *self) {
+  lk_attrs attrs = {.groups = 1};
+  lk_shape image = LK_SHAPE(3, 1, 0, 0);
+  lk_shape filter = LK_SHAPE(between(self, 33, 40), 1, 3, 2);
+  for (int i = 0; i < 2; i++) {
+    attrs.window.stride[i] = (int)between(self, 1, 2);
+    attrs.window.dilation[i] = 1;
+    attrs.window.pad_before[i] = (int)between(self, 0, 1);
+    attrs.window.pad_after[i] = (int)between(self, 0, 1);
+    image.dims[2 + i] = between(self, 55, 70) * attrs.window.stride[i];
+  }
+  lk_value x = floats(self, image);
+  lk_value y = lk_emit(self->g, &lk_op_conv, &attrs, LK_INPUTS(x, floats(self, filter)));
+  return plus_moments(self->g, perhaps_with_addend(self, y));
+}
+
+/* The samples' inputs come first, and then the weights. */
+static lk_value linear_of(draft *self, int64_t rows, int64_t depth, int64_t columns) {
+  lk_graph *g = self->g;
+  bool transposes = one_in(self, 2);
+  lk_shape weight = transposes ? LK_SHAPE(columns, depth) : LK_SHAPE(depth, columns);
+  lk_value x = input_of(self, LK_F32, LK_SHAPE(rows, depth), -1, 1);
+  lk_value addend = input_of(self, LK_F32, LK_SHAPE(rows, columns), -1, 1);
+  lk_value y = lk_gemm(g, x, false, input_of(self, LK_F32, weight, -1, 1), transposes);
+  if (one_in(self, 3)) y = lk_add(g, y, dense_floats(self, LK_SHAPE(columns)));
+  return one_in(self, 2) ? lk_add(g, y, addend) : y;
+}
+
+static lk_value exact_product(draft *self) {
+  int64_t n[3] = {0};
+  draw_sizes(self, 2400, 400000, n);
+  return linear_of(self, n[0], n[1], n[2]);
+}
+
+/* Two sizes are large, so that one of the three products has a result that goes past the cache,
+ * and the others have many blocks. */
+static lk_value large_product(draft *self) {
+  int64_t rows = between(self, 2, 4);
+  int64_t depth = 16 * between(self, 66, 80);
+  return linear_of(self, rows, depth, 16 * between(self, 50, 60));
 }
 
 static lk_value lookup(draft *self) {
@@ -321,7 +379,20 @@ static lk_value recurrence(draft *self) {
 
 typedef struct family {
   lk_value (*build)(draft *self);
+  size_t seeds;
+  bool is_exact; /* Given fp32 results, bf16 has nothing to round. */
 } family;
+
+static bool multiplies_bf16_itself(void) {
+  return tested_panel_form(LK_BF16).width > 0;
+}
+
+/* As for weights' gradients and logits: the factors are bf16, but the results are fp32. */
+static value_list run_with_wide_results(lk_graph *step, const value_list *inputs, int threads) {
+  expect_ok(lk_fuse_epilogues(&step));
+  expect_ok(lk_set_precision(&step, &(lk_state_layout){.low = LK_BF16}));
+  return run_compiled(step, inputs, &(backend_choice){LK_F32, threads});
+}
 
 static void check_seed(const family *kind, uint64_t seed) {
   draft self = {lk_random(seed, 0), .g = new_graph()};
@@ -346,33 +417,101 @@ static void check_seed(const family *kind, uint64_t seed) {
            lk_dtype_name(choice.precision), choice.threads, want.items[worst].name, gap,
            choice.ops.text);
   }
+  if (!kind->is_exact || !multiplies_bf16_itself()) return;
+  value_list got = run_with_wide_results(plain, &inputs, (int)between(&self, 1, 4));
+  int worst = 0;
+  double gap = gap_between(&got, &want, &worst);
+  expect(gap <= 4 * tolerance_of(LK_F32), "seed %" PRIu64 " with wide results: '%s' is off by %g",
+         seed, want.items[worst].name, gap);
 }
 
 static void check_family(void **state) {
   const family *kind = *state;
-  lk_range seeds = seeds_to_try(tests_on_gpu() ? USUAL_SEEDS_ON_GPU : USUAL_SEEDS);
+  lk_range seeds = seeds_to_try(tests_on_gpu() ? USUAL_SEEDS_ON_GPU : kind->seeds);
   for (uint64_t seed = seeds.begin; seed < seeds.end; seed++) {
     check_seed(kind, seed);
     clean_up(state);
   }
 }
 
+/* ---- A sample's bits ---- */
+
+static lk_tensor rows_of(lk_tensor whole, lk_range rows) {
+  size_t row_bytes = lk_type_bytes(&whole.type) / (size_t)whole.type.shape.dims[0];
+  whole.data = (char *)whole.data + rows.begin * row_bytes;
+  whole.type.shape.dims[0] = (int64_t)lk_range_size(rows);
+  return whole;
+}
+
+/* The output and the input's gradient for some of a batch's rows, from a product with several
+ * blocks of depth. */
+static value_list run_rows(uint64_t seed, size_t batch, lk_range rows, bool has_wide_results) {
+  enum { X, ADDEND };
+  draft whole = {lk_random(seed, 0), .g = new_graph()};
+  int64_t columns = between(&whole, 32, 70);
+  int64_t depth = one_in(&whole, 2) ? 32 * between(&whole, 33, 60) : between(&whole, 1025, 1900);
+  draft self = whole;
+  self.g = new_graph();
+  linear_of(&whole, (int64_t)batch, depth, columns);
+  lk_output(self.g, "y", linear_of(&self, (int64_t)lk_range_size(rows), depth, columns));
+  for (int i = X; i <= ADDEND; i++)
+    self.inputs.items[i].tensor = rows_of(whole.inputs.items[i].tensor, rows);
+  lk_graph *step = specialized(self.g, &self.inputs);
+  add_gradients(step, &self.inputs);
+  step->result_count = 2;
+  /* Any values do as the output's gradient, as long as they go with the sample. */
+  self.inputs.items[self.inputs.count - 1].tensor = self.inputs.items[ADDEND].tensor;
+  int threads = (int)between(&self, 1, 2) + (int)(rows.begin % 2);
+  if (has_wide_results) return run_with_wide_results(step, &self.inputs, threads);
+  return run_compiled(step, &self.inputs, &(backend_choice){LK_BF16, threads, true});
+}
+
+static void rows_round_alike_anywhere_in_a_product(void **state) {
+  enum { BATCH = 70 };
+  /* The addend of a single row would be fused as a bias. */
+  static const lk_range shards[] = {{0, 2}, {5, 25}, {30, BATCH}};
+  if (!multiplies_bf16_itself()) skip();
+  lk_range seeds = seeds_to_try(SLOW_SEEDS);
+  for (uint64_t seed = seeds.begin; seed < seeds.end; seed++) {
+    for (int is_wide = 0; is_wide < 2; is_wide++) {
+      value_list whole = run_rows(seed, BATCH, (lk_range){0, BATCH}, is_wide);
+      for (size_t i = 0; i < LK_COUNT(shards); i++) {
+        value_list want = whole;
+        for (int k = 0; k < want.count; k++)
+          want.items[k].tensor = rows_of(whole.items[k].tensor, shards[i]);
+        value_list got = run_rows(seed, BATCH, shards[i], is_wide);
+        expect_same_values(&got, &want, 0);
+      }
+    }
+    clean_up(state);
+  }
+}
+
 int main(void) {
-#define FAMILY(build)                                                                              \
+#define FAMILY_OF(build, ...)                                                                      \
   {                                                                                                \
     #build, check_family, NULL, clean_up, &(family) {                                              \
-      build                                                                                        \
+      build, __VA_ARGS__                                                                           \
     }                                                                                              \
   }
+#define FAMILY(build) FAMILY_OF(build, USUAL_SEEDS)
   const struct CMUnitTest tests[] = {FAMILY(product),        FAMILY(grouped_convolution),
                                      FAMILY(three_by_three), FAMILY(attention),
                                      FAMILY(pointwise),      FAMILY(sum),
                                      FAMILY(batch_norm),     FAMILY(lookup),
                                      FAMILY(top_k),          FAMILY(recurrence)};
   /* On a GPU these are made of kernels that the others check. */
-  const struct CMUnitTest on_cpu[] = {FAMILY(sum_of_chain),    FAMILY(extreme_of_chain),
-                                      FAMILY(product_of_axes), FAMILY(pad),
-                                      FAMILY(moments),         FAMILY(any_convolution)};
+  const struct CMUnitTest on_cpu[] = {FAMILY(sum_of_chain),
+                                      FAMILY(extreme_of_chain),
+                                      FAMILY(product_of_axes),
+                                      FAMILY(pad),
+                                      FAMILY(moments),
+                                      FAMILY(any_convolution),
+                                      FAMILY_OF(tall_product, USUAL_SEEDS / 4),
+                                      FAMILY_OF(large_convolution, SLOW_SEEDS),
+                                      FAMILY_OF(exact_product, USUAL_SEEDS, .is_exact = true),
+                                      FAMILY_OF(large_product, SLOW_SEEDS, .is_exact = true),
+                                      TEST(rows_round_alike_anywhere_in_a_product)};
   int failures = cmocka_run_group_tests(tests, NULL, NULL);
   return failures + (tests_on_gpu() ? 0 : cmocka_run_group_tests(on_cpu, NULL, NULL));
 }
