@@ -32,10 +32,12 @@ test-threads:
 cuda: configure-cuda
 	$(MAKE) all
 
-# The compiler's check runs apart, so that its report of register spills is shown.
+# The compiler's check runs apart, so that its report of register spills is shown. It takes the
+# programs that the other tests leave, and an older build's may no longer compile.
 test-cuda:
 	$(MAKE) configure-cuda PRESET=sanitize CUDA_PURPOSE=test
 	$(CMAKE) --build --preset cuda
+	rm -rf build/sanitize/tests/cuda/work/programs
 	.deps/bin/ctest --preset cuda
 	$(COMPILER_CHECK_VARIABLES) .deps/bin/ctest --preset cuda-spills
 

@@ -176,7 +176,7 @@ LK_INLINE void write_run(const writer *own, const lk_real *sums, size_t count, s
     lk_real values[2];
     LK_UNROLLED
     for (size_t i = 0; i < vectors; i++) {
-      size_t lanes = i + 1 < vectors ? LK_LANES : width - i * LK_LANES;
+      size_t lanes = i + 1 < vectors ? LK_LANES : LK_MIN(width - i * LK_LANES, LK_LANES);
       values[i] = sums[i] + bias[i];
       if (addend.data) values[i] += lk_load(addend, place + i * LK_LANES, lanes);
       if (width < LK_AMX_SIDE || !is_bf16) lk_store(out, place + i * LK_LANES, lanes, values[i]);
