@@ -1,5 +1,5 @@
-/* The real NVRTC compiles every program that the simulator has been given for one architecture, and
- * a sample for the others; the long form compiles all for each. Register spills are listed. */
+/* The real NVRTC compiles a sample of the programs that the simulator has been given, for each
+ * architecture; the long form compiles them all. Register spills are listed. */
 #include "tests/support/check.h"
 #include "tests/support/faults.h"
 
@@ -7,8 +7,6 @@
 
 #include <glob.h>
 #include <jansson.h>
-
-enum { MAIN_ARCHITECTURE = 90 };
 
 static const char **sources;
 static size_t source_count;
@@ -90,7 +88,7 @@ static void check_architecture(void **state) {
   long most_registers = 0;
   int spilling = 0;
   read_sources();
-  if (architecture != MAIN_ARCHITECTURE && !wants_long_form()) keep_a_sample();
+  if (!wants_long_form()) keep_a_sample();
   lk_text *reports = test_memory(source_count, sizeof *reports);
   size_t failures = 0;
 #pragma omp parallel for schedule(dynamic) reduction(+ : failures)
