@@ -76,16 +76,20 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
     set_tests_properties(test_amx_${family} PROPERTIES SKIP_RETURN_CODE 77)
   endforeach()
   add_executable(peak ../bench/peak.c)
-  foreach(limit SSE41 AVX2 AVX512_CORE)
-    add_lockstep_test(test_ops_${limit} test_ops ONEDNN_MAX_CPU_ISA=${limit})
-  endforeach()
-  foreach(limit SSE41 AVX2)
-    add_lockstep_test(test_random_convolutions_${limit} test_random_kernels
-      ONEDNN_MAX_CPU_ISA=${limit} CMOCKA_TEST_FILTER=*three_by_three)
-  endforeach()
-  # A processor with AMX would otherwise never run the kernels for bf16 on vectors.
-  add_lockstep_test(test_random_kernels_AVX512_CORE_BF16 test_random_kernels
-    ONEDNN_MAX_CPU_ISA=AVX512_CORE_BF16)
+  # A limit on the instruction set is tested only where the processor has more.
+  file(STRINGS /proc/cpuinfo cpu_flags REGEX "^flags" LIMIT_COUNT 1)
+  function(add_limited_test name program limit next_flag)
+    if(cpu_flags MATCHES " ${next_flag}")
+      add_lockstep_test(${name}_${limit} ${program} ONEDNN_MAX_CPU_ISA=${limit} ${ARGN})
+    endif()
+  endfunction()
+  set(convolutions CMOCKA_TEST_FILTER=*three_by_three)
+  add_limited_test(test_ops test_ops SSE41 avx)
+  add_limited_test(test_ops test_ops AVX2 avx512f)
+  add_limited_test(test_ops test_ops AVX512_CORE avx512_vnni)
+  add_limited_test(test_random_convolutions test_random_kernels SSE41 avx ${convolutions})
+  add_limited_test(test_random_convolutions test_random_kernels AVX2 avx512f ${convolutions})
+  add_limited_test(test_random_kernels test_random_kernels AVX512_CORE_BF16 amx_bf16)
 endif()
 
 add_test(NAME two_towers
