@@ -44,7 +44,7 @@ test-cuda:
 test-cuda-full: COMPILER_CHECK_VARIABLES = LOCKSTEP_TEST_LONG=1
 test-cuda-full: test-cuda
 
-# Mirrors of Hugging Face advise a timeout so long that the client's poll() overflows.
+# The environment may set a timeout so long that the Hugging Face client's poll() overflows.
 test-peers test-python: export HF_HUB_ETAG_TIMEOUT = 300
 
 # The comparisons with ONNX's own cases, ONNX Runtime, PyTorch, Paddle and Keras.

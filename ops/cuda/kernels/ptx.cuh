@@ -19,7 +19,7 @@ __forceinline__ unsigned short lk_to_bf16(float value) {
   return bits;
 }
 
-/* Two at once take the time of an addition, and one alone that of an exponential. */
+/* One instruction rounds both, and packs them. */
 __forceinline__ unsigned lk_to_bf16_pair(float low, float high) {
   unsigned bits;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
