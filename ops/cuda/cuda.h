@@ -47,6 +47,8 @@ typedef struct lk_cuda_tensor {
   size_t alignment; /* A power of two that divides its address. */
 } lk_cuda_tensor;
 
+#define LK_NO_TENSOR ((lk_cuda_tensor){.operand = 0})
+
 static inline bool lk_is_present(const lk_cuda_tensor *tensor) {
   return tensor->type.dtype != LK_NO_DTYPE;
 }

@@ -92,8 +92,7 @@ lk_status lk_cuda_table_rows(const lk_cuda_request *request) {
   lk_cuda_tensor table = lk_cuda_operand(request, TABLE);
   if (node->attrs.start != 0 || node->attrs.end != table.type.shape.dims[0])
     return lk_no_cuda_kernel();
-  if (node->op == &lk_op_clear_rows)
-    return lk_cuda_start_from(request, (lk_cuda_tensor){.operand = 0}, table);
+  if (node->op == &lk_op_clear_rows) return lk_cuda_start_from(request, LK_NO_TENSOR, table);
   lk_cuda_tensor rows = lk_cuda_operand(request, ROWS);
   lk_launch launch = over_rows(request, "add_rows", table, rows);
   lk_cuda_tensor keys;

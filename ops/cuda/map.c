@@ -132,8 +132,7 @@ lk_status lk_cuda_pointwise(const lk_cuda_request *request) {
 
 static lk_status transfer(const lk_cuda_request *request, lk_cuda_tensor to, lk_cuda_tensor from,
                           bool adds) {
-  const lk_cuda_tensor nothing = {.operand = 0};
-  return adds ? lk_cuda_add(request, to, to, from, nothing) : lk_cuda_copy(request, to, from);
+  return adds ? lk_cuda_add(request, to, to, from, LK_NO_TENSOR) : lk_cuda_copy(request, to, from);
 }
 
 lk_status lk_cuda_store(const lk_cuda_request *request) {

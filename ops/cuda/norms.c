@@ -2,8 +2,6 @@
 #include "ops/cuda/cuda.h"
 #include "runtime/file.h"
 
-static const lk_cuda_tensor nothing;
-
 /* Sums per column take two launches: one that tiles the matrix, and one that adds up the parts. */
 typedef struct tiling {
   lk_launch tiled, totals;
@@ -76,9 +74,9 @@ lk_status lk_cuda_normalize_sums(const lk_cuda_request *request) {
   if (request->node->op == &lk_op_rectified_sums) {
     all[SCALE] = all[Y];
     all[BIAS] = all[PASSED];
-    all[Y] = nothing;
+    all[Y] = LK_NO_TENSOR;
   }
-  if (!lk_is_present(&all[Y])) all[PASSED] = nothing;
+  if (!lk_is_present(&all[Y])) all[PASSED] = LK_NO_TENSOR;
   tiling launches = by_channel(request, OPERANDS, all);
   lk_cuda_tensor parts = room_for_parts(request, &launches);
   launches.tiled.function = "gradient_parts";
@@ -97,7 +95,7 @@ lk_status lk_cuda_normalize_grad(const lk_cuda_request *request) {
   lk_cuda_operands(request, SUMS, all);
   all[SUMS] = lk_cuda_operand(request, request->node->input_count - 1);
   all[DX] = lk_cuda_operand(request, request->node->input_count);
-  if (request->node->op == &lk_op_normalize_grad) all[BIAS] = nothing;
+  if (request->node->op == &lk_op_normalize_grad) all[BIAS] = LK_NO_TENSOR;
   tiling launches = by_channel(request, OPERANDS, all);
   launches.tiled.function = "normalize_grad";
   return lk_cuda_launch(request, &launches.tiled, OPERANDS, all);

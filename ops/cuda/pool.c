@@ -1,7 +1,5 @@
 #include "ops/cuda/cuda.h"
 
-static const lk_cuda_tensor nothing;
-
 static bool is_max(const lk_node *node) {
   return node->op == &lk_op_max_pool || node->op == &lk_op_max_pool_grad;
 }
@@ -31,18 +29,18 @@ lk_status lk_cuda_pool(const lk_cuda_request *request) {
   lk_cuda_tensor y = lk_cuda_operand(request, 1);
   lk_launch launch = {.function = "pool", .parameters = is_max(request->node) ? "true" : "false"};
   return add_pooling(request, launch, &y.type.shape,
-                     LK_TENSORS(lk_cuda_operand(request, 0), y, nothing));
+                     LK_TENSORS(lk_cuda_operand(request, 0), y, LK_NO_TENSOR));
 }
 
 lk_status lk_cuda_pool_grad(const lk_cuda_request *request) {
   enum { X, DY, DX, OPERANDS };
   lk_cuda_tensor all[OPERANDS];
   lk_cuda_operands(request, OPERANDS, all);
-  lk_cuda_tensor winners = nothing;
+  lk_cuda_tensor winners = LK_NO_TENSOR;
   if (is_max(request->node)) {
     winners = lk_cuda_scratch(request, LK_I32, all[DY].type.shape, NULL);
     LK_TRY(add_pooling(request, (lk_launch){.function = "pool", .parameters = "true"},
-                       &all[DY].type.shape, LK_TENSORS(all[X], nothing, winners)));
+                       &all[DY].type.shape, LK_TENSORS(all[X], LK_NO_TENSOR, winners)));
   }
   return add_pooling(request, (lk_launch){.function = "pool_grad"}, &all[DX].type.shape,
                      LK_TENSORS(winners, all[DY], all[DX]));

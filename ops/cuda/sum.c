@@ -6,8 +6,6 @@
 
 enum { LEAST_VECTORS_PER_THREAD = 4 };
 
-static const lk_cuda_tensor nothing;
-
 static lk_axes axes_of(const lk_shape *shape, const lk_view *view) {
   lk_axes axes = {.rank = shape->rank, .count = (int64_t)lk_elements(shape)};
   for (int axis = 0; axis < shape->rank; axis++) {
@@ -42,7 +40,7 @@ static lk_status add_parts(const lk_cuda_request *request, lk_cuda_tensor parts,
   job->tiles.lanes = LK_MIN(job->tiles.lanes, LK_TOTAL_LANES);
   launch.blocks = lk_ceil_div((size_t)dims[1], (size_t)job->tiles.lanes);
   launch.parts = 1;
-  return lk_cuda_launch(request, &launch, LK_TENSORS(parts, nothing, out));
+  return lk_cuda_launch(request, &launch, LK_TENSORS(parts, LK_NO_TENSOR, out));
 }
 
 static lk_status launch_sum(const lk_cuda_request *request, const lk_launch *launch,
@@ -58,7 +56,7 @@ static lk_status add_sum(const lk_cuda_request *request, lk_cuda_tensor in,
                          lk_cuda_tensor factors) {
   const lk_node *node = request->node;
   lk_cuda_tensor out = lk_cuda_operand(request, node->input_count);
-  if (lk_elements(&in.type.shape) == 0) return lk_cuda_start_from(request, nothing, out);
+  if (lk_elements(&in.type.shape) == 0) return lk_cuda_start_from(request, LK_NO_TENSOR, out);
   bool is_scaled = node->op == &lk_op_sum || node->op == &lk_op_reduce_chain;
   lk_summation sum = lk_summation_of(&in.type.shape, &in.view, &out.type.shape, &out.view);
   size_t kept = lk_elements(&sum.kept);
@@ -91,7 +89,7 @@ static lk_status add_sum(const lk_cuda_request *request, lk_cuda_tensor in,
 
 lk_status lk_cuda_sum(const lk_cuda_request *request) {
   lk_cuda_tensor in = lk_cuda_operand(request, 0);
-  return add_sum(request, in, request->node->op == &lk_op_sum_squares ? in : nothing);
+  return add_sum(request, in, request->node->op == &lk_op_sum_squares ? in : LK_NO_TENSOR);
 }
 
 /* Copies the tensor unless it has that view. */

@@ -278,10 +278,9 @@ lk_status lk_cuda_multiply(const lk_cuda_request *request, lk_cuda_tensor a, lk_
   lk_status status = add_product(request, tensors);
   if (status != LK_UNSUPPORTED || !lk_is_present(&bias)) return status;
 
-  const lk_cuda_tensor nothing = {.operand = 0};
-  tensors[BIAS] = nothing;
+  tensors[BIAS] = LK_NO_TENSOR;
   LK_TRY(add_product(request, tensors));
-  return lk_cuda_add(request, out, out, bias, nothing);
+  return lk_cuda_add(request, out, out, bias, LK_NO_TENSOR);
 }
 
 lk_status lk_cuda_gemm(const lk_cuda_request *request) {

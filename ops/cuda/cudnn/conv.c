@@ -4,7 +4,6 @@
 #include "ops/cuda/cudnn/graph.h"
 
 static const int channels_last[] = {0, 2, 3, 1};
-static const lk_cuda_tensor nothing;
 
 enum { X, FILTER, Y, TENSORS };
 enum { VECTOR_BYTES = 16 };
@@ -59,7 +58,7 @@ static lk_status pad_input(const lk_cuda_request *request, int operand, padding 
   lk_cuda_tensor image = lk_cuda_operand(request, operand);
   *out = padding_for(request, image);
   if (!out->is_needed) return LK_OK;
-  LK_TRY(lk_cuda_start_from(request, nothing, out->whole));
+  LK_TRY(lk_cuda_start_from(request, LK_NO_TENSOR, out->whole));
   return lk_cuda_copy(request, out->inside, image);
 }
 
@@ -89,7 +88,7 @@ static lk_status deliver(const lk_cuda_request *request, lk_cuda_tensor out, lk_
     return lk_cuda_add(request, out, result,
                        lk_cuda_viewed(bias, shape, lk_dense_view(&shape, NULL)), addend);
   }
-  if (lk_is_present(&addend)) return lk_cuda_add(request, out, result, addend, nothing);
+  if (lk_is_present(&addend)) return lk_cuda_add(request, out, result, addend, LK_NO_TENSOR);
   return result.operand == out.operand ? LK_OK : lk_cuda_copy(request, out, result);
 }
 
@@ -142,23 +141,23 @@ lk_status lk_cuda_conv_input_grad(const lk_cuda_request *request) {
   if (is_product(request, lk_cuda_operand(request, FILTER))) {
     lk_status status =
         lk_cuda_multiply(request, matrix_operand(request, DY), matrix_operand(request, FILTER),
-                         nothing, as_matrix(addend), as_matrix(out));
+                         LK_NO_TENSOR, as_matrix(addend), as_matrix(out));
     if (status != LK_UNSUPPORTED) return status;
   }
   padding dx = padding_for(request, result_for(request, out, addend));
   lk_cuda_tensor filter;
   LK_TRY(packed_filter(request, &filter));
   LK_TRY(convolve(request, LK_DNN_DX, &dx, filter, lk_cuda_operand(request, DY)));
-  return deliver(request, out, dx.inside, nothing, addend);
+  return deliver(request, out, dx.inside, LK_NO_TENSOR, addend);
 }
 
 lk_status lk_cuda_conv_filter_grad(const lk_cuda_request *request) {
   enum { DY, IMAGE, OUT };
   lk_cuda_tensor out = lk_cuda_operand(request, OUT);
   if (is_product(request, out)) {
-    lk_status status =
-        lk_cuda_multiply(request, lk_cuda_transposed(matrix_operand(request, DY)),
-                         matrix_operand(request, IMAGE), nothing, nothing, as_matrix(out));
+    lk_status status = lk_cuda_multiply(request, lk_cuda_transposed(matrix_operand(request, DY)),
+                                        matrix_operand(request, IMAGE), LK_NO_TENSOR, LK_NO_TENSOR,
+                                        as_matrix(out));
     if (status != LK_UNSUPPORTED) return status;
   }
   lk_cuda_tensor result = room_for(request, out.type.shape);
