@@ -113,7 +113,7 @@ LK_INLINE void multiply_tile(const lk_block *job, size_t height, size_t width, b
   }
 }
 
-LK_INLINE void multiply_strip(const lk_block *job, size_t height, bool is_bf16) {
+LK_INLINE void multiply_panel(const lk_block *job, size_t height, bool is_bf16) {
   size_t width = lk_ceil_div(job->columns, LK_LANES);
   if (width == LK_PANEL_VECTORS) {
     multiply_tile(job, height, LK_PANEL_VECTORS, is_bf16);
@@ -125,24 +125,40 @@ LK_INLINE void multiply_strip(const lk_block *job, size_t height, bool is_bf16) 
   }
 }
 
-LK_INLINE void multiply_any(const lk_block *job, bool is_bf16) {
-  if (job->rows > 4) {
-    multiply_strip(job, LK_STRIP_ROWS, is_bf16);
-  } else if (job->rows > 2) {
-    multiply_strip(job, 4, is_bf16);
-  } else {
-    multiply_strip(job, 2, is_bf16);
+/* What is prefetched, the most urgent first. */
+enum { NEXT_STRIP, NEXT_COLUMNS, NEXT_ROWS, LOOKAHEADS };
+
+/* Tiles are inline, so that their blocks stay in registers. Passing one through memory waits for
+ * the stores of the tile before, and that costs as much as 30 words. */
+LK_INLINE void multiply_strip(const lk_block *block, size_t row, size_t height, lk_lookahead *ahead,
+                              bool is_bf16) {
+  for (size_t column = 0; column < block->columns; column += LK_PANEL) {
+    lk_block job = lk_part_of_block(block, row, column, LK_STRIP_ROWS, LK_PANEL);
+    job.ahead = &ahead[ahead[NEXT_COLUMNS].runs ? NEXT_COLUMNS : NEXT_ROWS];
+    if (ahead[NEXT_STRIP].runs) job.ahead = &ahead[NEXT_STRIP];
+    multiply_panel(&job, height, is_bf16);
   }
 }
 
-static __attribute__((noinline)) void run_tile(const lk_block *job, bool is_bf16) {
+LK_INLINE void multiply_any(const lk_block *block, size_t row, lk_lookahead *ahead, bool is_bf16) {
+  if (block->rows - row > 4) {
+    multiply_strip(block, row, LK_STRIP_ROWS, ahead, is_bf16);
+  } else if (block->rows - row > 2) {
+    multiply_strip(block, row, 4, ahead, is_bf16);
+  } else {
+    multiply_strip(block, row, 2, ahead, is_bf16);
+  }
+}
+
+static __attribute__((noinline)) void run_strip(const lk_block *block, size_t row,
+                                                lk_lookahead *ahead, bool is_bf16) {
 #ifdef __AVX512BF16__
   if (is_bf16) {
-    multiply_any(job, true);
+    multiply_any(block, row, ahead, true);
     return;
   }
 #endif
-  multiply_any(job, false);
+  multiply_any(block, row, ahead, false);
 }
 
 /* ---- Blocks ---- */
@@ -245,16 +261,12 @@ static void multiply_block(const lk_multiplier *plan, const lk_block *corner, lk
   size_t tallied = 0;
   for (size_t row = 0; row < corner->rows; row += LK_STRIP_ROWS) {
     size_t next = row + LK_STRIP_ROWS;
-    lk_lookahead strip = {0};
+    ahead[NEXT_STRIP].runs = 0;
     if (!plan->packs_a && corner->rows > MOST_CACHED_ROWS && next < corner->rows)
-      strip = (lk_lookahead){corner->a + next * corner->a_pitch, 0, 4 * corner->words,
-                             LK_MIN(corner->rows - next, LK_STRIP_ROWS), (int64_t)corner->a_pitch};
-    for (size_t column = 0; column < corner->columns; column += LK_PANEL) {
-      lk_block job = lk_part_of_block(corner, row, column, LK_STRIP_ROWS, LK_PANEL);
-      job.ahead = ahead[0].runs ? &ahead[0] : &ahead[1];
-      if (strip.runs) job.ahead = &strip;
-      run_tile(&job, plan->a.dtype == LK_BF16);
-    }
+      ahead[NEXT_STRIP] =
+          (lk_lookahead){corner->a + next * corner->a_pitch, 0, 4 * corner->words,
+                         LK_MIN(corner->rows - next, LK_STRIP_ROWS), (int64_t)corner->a_pitch};
+    run_strip(corner, row, ahead, plan->a.dtype == LK_BF16);
     if (corner->totals && (next >= corner->rows || next - tallied >= LK_TALLY_PIXELS)) {
       lk_tally(corner->totals, lk_moved(corner->out, tallied, 0).start, (size_t)corner->out.pitch,
                LK_MIN(next, corner->rows) - tallied, corner->columns);
@@ -288,12 +300,12 @@ static void multiply_blocks(const lk_multiplier *plan, const lk_factors *factors
     if (!factors->panels && is_new_b(plan, own))
       lk_pack_panels(&b, (lk_real *)scratch, plan->panel_pitch);
 
-    lk_lookahead ahead[2] = {0};
+    lk_lookahead ahead[LOOKAHEADS] = {0};
     next = following(plan, factors, own);
     if (next.row < factors->rows) {
       lk_lines next_a = rows_of(plan, factors, next);
-      if (is_new_b(plan, next)) ahead[0] = lookahead_of_columns(plan, factors, next);
-      if (plan->packs_a && is_new_a(plan, next)) ahead[1] = lookahead_of(&next_a);
+      if (is_new_b(plan, next)) ahead[NEXT_COLUMNS] = lookahead_of_columns(plan, factors, next);
+      if (plan->packs_a && is_new_a(plan, next)) ahead[NEXT_ROWS] = lookahead_of(&next_a);
     }
     lk_block corner = corner_of(plan, factors, own, scratch);
     corner.a = plan->packs_a ? (char *)packed_rows : a.start.data;
@@ -303,7 +315,7 @@ static void multiply_blocks(const lk_multiplier *plan, const lk_factors *factors
     corner.columns = b.count;
     corner.words = lk_words_in(a.depth, a.start.is_bf16);
 #ifdef __AMX_BF16__
-    if (plan->uses_amx) multiply_block_with_amx(plan, &corner, packed_rows, ahead);
+    if (plan->uses_amx) multiply_block_with_amx(plan, &corner, packed_rows, &ahead[NEXT_COLUMNS]);
 #endif
     if (!plan->uses_amx) multiply_block(plan, &corner, ahead);
   }
