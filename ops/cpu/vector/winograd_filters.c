@@ -88,8 +88,8 @@ LK_INLINE void add_chunk(const lk_cpu_call *call, const lk_scheme *scheme, lk_ra
   float *blocks = blocks_of(call, (size_t)call->part / kernel->tiling.channel_parts) +
                   channels.begin * kernel->per_group * BLOCK;
   lk_point_sums sums[LK_MOST_POINTS * LK_MOST_POINTS];
-  for (size_t column = 0; column < kernel->per_group; column += LK_POINT_VECTORS) {
-    size_t width = LK_MIN(kernel->per_group - column, LK_POINT_VECTORS);
+  for (size_t column = 0, width = 0; column < kernel->per_group; column += width) {
+    width = lk_next_width(kernel->per_group - column);
     for (size_t row = 0; row < lk_range_size(channels); row += LK_POINT_ROWS) {
       const lk_real *targets = room + (kernel->per_group + row / LK_LANES) * kernel->vector_pitch;
       multiply_strip(kernel, (const float *)targets + row % LK_LANES,

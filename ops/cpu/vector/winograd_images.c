@@ -204,9 +204,8 @@ LK_INLINE void convolve_group(const lk_cpu_call *call, const lk_scheme *scheme, 
   for (size_t first = tiles.begin; first < tiles.end; first += kernel->chunk) {
     lk_range chunk = lk_up_to(first, kernel->chunk, tiles.end);
     transform_sources(call, scheme, chunk, group.sources, is_bf16);
-    for (size_t vector = group.vectors.begin; vector < group.vectors.end;
-         vector += LK_POINT_VECTORS) {
-      lk_range block = lk_up_to(vector, LK_POINT_VECTORS, group.vectors.end);
+    for (lk_range block = group.vectors; block.begin < group.vectors.end; block.begin = block.end) {
+      block.end = block.begin + lk_next_width(group.vectors.end - block.begin);
       for (size_t strip = chunk.begin; strip < chunk.end; strip += LK_POINT_ROWS) {
         multiply_strip(call, strip - first, block, sums);
         LK_BY_PRECISION(kernel->cpu.is_bf16[kernel->out], store_strip, call, scheme, sums,

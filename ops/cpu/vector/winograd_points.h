@@ -159,6 +159,12 @@ LK_INLINE void lk_make_points(const lk_conv_tiling *tiling, const lk_point_maker
 /* The registers hold the sums of this many rows by as many vectors. */
 enum { LK_POINT_ROWS = LK_LANES / 2, LK_POINT_VECTORS = LK_LANES == 16 ? 2 : 3 };
 
+/* How many of the vectors that are left to take next. One alone would wait for its own sums. */
+static inline size_t lk_next_width(size_t left) {
+  return LK_POINT_VECTORS > 2 && left == LK_POINT_VECTORS + 1 ? left - 2
+                                                              : LK_MIN(left, LK_POINT_VECTORS);
+}
+
 /* The spare vector spreads the points over the cache's sets. */
 typedef lk_real lk_point_sums[LK_POINT_VECTORS * LK_POINT_ROWS + 1];
 
