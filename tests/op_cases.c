@@ -114,6 +114,8 @@ const op_case op_cases[] = {
     {&lk_op_exp, X, "f32[3]=0.3678794,1.648721,7.389056", NOT_FLOAT},
     {&lk_op_exp, "f32[101]~-100:80", .exceeds_fp16 = true},
     {&lk_op_log, "f32[3]=0.5,1,10", "f32[3]=-0.6931472,0,2.302585", NOT_FLOAT},
+    {&lk_op_log, "f32[5001]~0.05:4"},
+    {&lk_op_log, "f32[5]=0,-1,inf,5e-39,3e38", "f32[5]=-inf,nan,inf,-88.19138,88.59685", .constants = ~0U, .exceeds_fp16 = true},
     {&lk_op_erf, X, "f32[3]=-0.8427008,0.5204999,0.9953223", NOT_FLOAT},
     {&lk_op_erf, "f32[5001]~-6:6"},
     {&lk_op_tanh, "f32[5001]~-12:12"},

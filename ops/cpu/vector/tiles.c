@@ -7,23 +7,43 @@
 enum { TURNED_AHEAD = 64, REGISTERS = LK_CHAIN_INPUTS + LK_CHAIN_STEPS };
 
 /* While it works, a loop asks for as many elements of `coming`, which a later tile will touch. */
-typedef void formula_loop(lk_tile out, const lk_tile *in, lk_extent size, lk_floats coming);
+typedef void formula_loop(const lk_tile *out, const lk_tile *in, lk_extent size, lk_floats coming);
 
+LK_INLINE lk_floats row_of(const lk_tile *tile, size_t row, bool is_fp32) {
+  lk_floats floats = {tile->floats.data, !is_fp32 && tile->floats.is_bf16};
+  return lk_skip(floats, (int64_t)row * tile->row_stride);
+}
+
+LK_INLINE bool has_bf16(const lk_tile *out, const lk_tile *in) {
+  return out->floats.is_bf16 || in[0].floats.is_bf16 || in[1].floats.is_bf16 ||
+         in[2].floats.is_bf16;
+}
+
+/* The rows are compiled a second time for operands that are all fp32, without a test per load. */
 #define LOOP(name, expression)                                                                     \
-  static void loop_##name(lk_tile out, const lk_tile *in, lk_extent size, lk_floats coming) {      \
-    const lk_tile x = in[0], y = in[1], z = in[2];                                                 \
-    for (int64_t row = 0; row < (int64_t)size.rows; row++) {                                       \
-      lk_floats first = lk_skip(x.floats, row * x.row_stride);                                     \
-      lk_floats second = lk_skip(y.floats, row * y.row_stride);                                    \
-      lk_floats third = lk_skip(z.floats, row * z.row_stride);                                     \
-      lk_floats result = lk_skip(out.floats, row * out.row_stride);                                \
+  LK_INLINE void rows_of_##name(const lk_tile *out, const lk_tile *in, lk_extent size,             \
+                                lk_floats coming, bool is_fp32) {                                  \
+    const size_t masks[] = {in[0].column_mask, in[1].column_mask, in[2].column_mask};              \
+    for (size_t row = 0; row < size.rows; row++) {                                                 \
+      lk_floats first = row_of(&in[0], row, is_fp32);                                              \
+      lk_floats second = row_of(&in[1], row, is_fp32);                                             \
+      lk_floats third = row_of(&in[2], row, is_fp32);                                              \
+      lk_floats result = row_of(out, row, is_fp32);                                                \
       LK_EACH_VECTOR(size.columns, {                                                               \
-        lk_real a = lk_load(first, i & x.column_mask, n);                                          \
-        __attribute__((unused)) lk_real b = lk_load(second, i & y.column_mask, n);                 \
-        __attribute__((unused)) lk_real c = lk_load(third, i & z.column_mask, n);                  \
-        lk_fetch_early(coming, (size_t)row *size.columns + LK_TILE + i);                           \
+        lk_real a = lk_load(first, i & masks[0], n);                                               \
+        __attribute__((unused)) lk_real b = lk_load(second, i & masks[1], n);                      \
+        __attribute__((unused)) lk_real c = lk_load(third, i & masks[2], n);                       \
+        lk_fetch_early(coming, LK_TILE + size.columns * row + i);                                  \
         lk_store(result, i, n, expression);                                                        \
       });                                                                                          \
+    }                                                                                              \
+  }                                                                                                \
+  static void loop_##name(const lk_tile *out, const lk_tile *in, lk_extent size,                   \
+                          lk_floats coming) {                                                      \
+    if (has_bf16(out, in)) {                                                                       \
+      rows_of_##name(out, in, size, coming, false);                                                \
+    } else {                                                                                       \
+      rows_of_##name(out, in, size, coming, true);                                                 \
     }                                                                                              \
   }
 LK_FORMULAS(LOOP)
@@ -56,28 +76,36 @@ static bool is_turned(lk_dtype dtype, const struct lk_walk_tensor *tensor) {
   return lk_is_float(dtype) && tensor->row_stride == 1 && tensor->column_stride > 1;
 }
 
+/* Stores whole vectors, since parts of one are slow. */
 LK_INLINE void turn_square(lk_floats from, int64_t column_stride, lk_extent size, float *to,
                            size_t pitch) {
   lk_real square[LK_LANES];
   LK_UNROLLED
   for (size_t x = 0; x < LK_LANES; x++) {
-    lk_floats column = lk_skip(from, x < size.columns ? (int64_t)x * column_stride : 0);
+    square[x] = lk_splat(0);
+    if (x >= size.columns) continue;
+    lk_floats column = lk_skip(from, (int64_t)x * column_stride);
     square[x] = lk_load(column, 0, size.rows);
     lk_fetch_early(column, TURNED_AHEAD);
   }
   lk_transpose_square(square);
   LK_UNROLLED
   for (size_t y = 0; y < LK_LANES; y++)
-    if (y < size.rows) lk_store(lk_fp32(to), y * pitch, size.columns, square[y]);
+    if (y < size.rows) lk_store(lk_fp32(to), y * pitch, LK_LANES, square[y]);
 }
 
+/* The last columns go first, since their vectors reach into the next row, or past the tile. */
 static void load_turned(lk_floats from, int64_t column_stride, lk_extent size, float *buffer) {
-  for (size_t column = 0; column < size.columns; column += LK_LANES) {
+  for (size_t block = lk_ceil_div(size.columns, LK_LANES); block-- > 0;) {
+    size_t column = block * LK_LANES;
     for (size_t row = 0; row < size.rows; row += LK_LANES) {
       lk_floats corner = lk_skip(from, (int64_t)column * column_stride + (int64_t)row);
       float *to = buffer + row * size.columns + column;
       lk_extent rest = {LK_MIN(size.rows - row, LK_LANES), LK_MIN(size.columns - column, LK_LANES)};
-      if (rest.rows == LK_LANES && rest.columns == LK_LANES) {
+      if (rest.rows == LK_LANES && !from.is_bf16) {
+        turn_square(lk_fp32((float *)corner.data), column_stride,
+                    (lk_extent){LK_LANES, rest.columns}, to, size.columns);
+      } else if (rest.rows == LK_LANES && rest.columns == LK_LANES) {
         turn_square(corner, column_stride, (lk_extent){LK_LANES, LK_LANES}, to, size.columns);
       } else {
         turn_square(corner, column_stride, rest, to, size.columns);
@@ -156,7 +184,7 @@ static lk_extent as_one_row(lk_extent size, const lk_tile *result, const lk_tile
 
 /* The last step writes to `out`. */
 static void run_steps(const lk_tiling *tiling, const lk_tile_place *place, lk_tile out) {
-  alignas(LK_ALIGNMENT) float buffers[REGISTERS][LK_TILE];
+  alignas(LK_ALIGNMENT) float buffers[REGISTERS][LK_TILE + LK_LANES];
   lk_tile registers[REGISTERS];
   const struct lk_walk_tensor *tensors = tiling->walk.tensors;
   char *const *corners = place->corners;
@@ -174,7 +202,7 @@ static void run_steps(const lk_tiling *tiling, const lk_tile_place *place, lk_ti
                     registers[step->operands[2]]};
     int stream = tiling->streams[s];
     lk_floats coming = {corners[stream], tiling->dtypes[stream] == LK_BF16};
-    loops[step->formula](*result, in, as_one_row(size, result, in), coming);
+    loops[step->formula](result, in, as_one_row(size, result, in), coming);
   }
 }
 

@@ -5,6 +5,7 @@
 
 #include "ops/cpu/cpu.h"
 
+#include <float.h>
 #include <math.h>
 #include <sleef.h>
 #include <string.h>
@@ -29,15 +30,15 @@
 
 #if defined(__AVX512F__)
 enum { LK_LANES = 16 };
-#define LK_SLEEF(name) Sleef_##name##f16_u10
+#define LK_SLEEF(name, error) Sleef_##name##f16_##error
 #define LK_SLEEF_EXACT(name) Sleef_##name##f16
 #elif defined(__AVX2__)
 enum { LK_LANES = 8 };
-#define LK_SLEEF(name) Sleef_##name##f8_u10
+#define LK_SLEEF(name, error) Sleef_##name##f8_##error
 #define LK_SLEEF_EXACT(name) Sleef_##name##f8
 #else
 enum { LK_LANES = 4 };
-#define LK_SLEEF(name) Sleef_##name##f4_u10
+#define LK_SLEEF(name, error) Sleef_##name##f4_##error
 #define LK_SLEEF_EXACT(name) Sleef_##name##f4
 #endif
 
@@ -334,30 +335,58 @@ LK_INLINE lk_real lk_real_tanh(lk_real x) {
   return lk_saturating_ratio(x, 8.7F, LK_COUNT(p), p, q);
 }
 
-#define lk_real_log LK_SLEEF(log)
-#define lk_real_pow LK_SLEEF(pow)
-#define lk_real_sin LK_SLEEF(sin)
-#define lk_real_cos LK_SLEEF(cos)
-#define lk_real_asin LK_SLEEF(asin)
-#define lk_real_acos LK_SLEEF(acos)
-#define lk_real_atan LK_SLEEF(atan)
-#define lk_real_floor LK_SLEEF_EXACT(floor)
-#define lk_real_round LK_SLEEF_EXACT(rint)
+/* u35 is within 3.5 ulp, about as our own functions are. */
+#define lk_real_pow LK_SLEEF(pow, u10)
+#define lk_real_sin LK_SLEEF(sin, u35)
+#define lk_real_cos LK_SLEEF(cos, u35)
+#define lk_real_asin LK_SLEEF(asin, u35)
+#define lk_real_acos LK_SLEEF(acos, u35)
+#define lk_real_atan LK_SLEEF(atan, u35)
 #define lk_real_fmod LK_SLEEF_EXACT(fmod)
 #define lk_real_copysign LK_SLEEF_EXACT(copysign)
 
-/* With 1 + x = 2^k (1 + f), it is k ln 2 plus a series in f / (2 + f), within 3 ulp. */
-LK_INLINE lk_real lk_real_log1p(lk_real x) {
+#if defined(__AVX512F__)
+#define lk_real_floor(x) _mm512_roundscale_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC)
+#define lk_real_round(x) _mm512_roundscale_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC)
+#elif defined(__AVX2__)
+#define lk_real_floor(x) _mm256_round_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC)
+#define lk_real_round(x) _mm256_round_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC)
+#else
+#define lk_real_floor LK_SLEEF_EXACT(floor)
+#define lk_real_round LK_SLEEF_EXACT(rint)
+#endif
+
+/* A positive normal number is 2^k (1 + f), with f near 0. This gives k. */
+LK_INLINE lk_mask lk_nearest_power(lk_real x) {
   const uint32_t root_of_half = 0x3F3504F3U;
-  lk_real sum = x + 1.0F;
-  lk_mask k = (lk_mask)((lk_bits)sum - root_of_half) >> 23;
-  lk_real f = lk_pick(k == 0, x, (lk_real)((lk_bits)sum - ((lk_bits)k << 23)) - 1.0F);
+  return (lk_mask)((lk_bits)x - root_of_half) >> 23;
+}
+
+LK_INLINE lk_real lk_rest_of_power(lk_real x, lk_mask k) {
+  return (lk_real)((lk_bits)x - ((lk_bits)k << 23)) - 1.0F;
+}
+
+/* The logarithm of x = 2^k (1 + f) is k ln 2 plus a series in f / (2 + f), within 3 ulp. */
+LK_INLINE lk_real lk_log_of_parts(lk_real x, lk_mask k, lk_real f) {
   lk_real ratio = f / (f + 2.0F);
   lk_real square = ratio * ratio;
   lk_real tail = (((square * (2.0F / 9) + 2.0F / 7) * square + 0.4F) * square + 2.0F / 3) * square;
   lk_real result = __builtin_convertvector(k, lk_real) * (float)M_LN2 + (f - ratio * (f - tail));
-  lk_real edge = lk_pick(sum == 0.0F, lk_splat(-INFINITY), lk_pick(sum > 0.0F, sum, lk_splat(NAN)));
-  return lk_pick((sum > 0.0F) & (sum < INFINITY), result, edge);
+  lk_real edge = lk_pick(x == 0.0F, lk_splat(-INFINITY), lk_pick(x > 0.0F, x, lk_splat(NAN)));
+  return lk_pick((x > 0.0F) & (x < INFINITY), result, edge);
+}
+
+LK_INLINE lk_real lk_real_log(lk_real x) {
+  lk_mask is_tiny = x < FLT_MIN;
+  lk_real normal = lk_pick(is_tiny, x * 0x1p23F, x);
+  lk_mask k = lk_nearest_power(normal);
+  return lk_log_of_parts(x, k - (is_tiny & 23), lk_rest_of_power(normal, k));
+}
+
+LK_INLINE lk_real lk_real_log1p(lk_real x) {
+  lk_real sum = x + 1.0F;
+  lk_mask k = lk_nearest_power(sum);
+  return lk_log_of_parts(sum, k, lk_pick(k == 0, x, lk_rest_of_power(sum, k)));
 }
 
 #include "ops/shared/formulas.h"
