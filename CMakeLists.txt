@@ -98,6 +98,7 @@ macro(add_vector_build name)
   add_library(lockstep_${name} OBJECT ${vector_sources})
   target_link_libraries(lockstep_${name} PRIVATE lockstep_context)
   target_compile_definitions(lockstep_${name} PRIVATE LK_BUILD=${name})
+  # A product's inner loop loses up to a tenth where it straddles one more cache line.
   target_compile_options(lockstep_${name} PRIVATE -ffp-contract=fast -falign-loops=64 ${ARGN})
   list(APPEND objects $<TARGET_OBJECTS:lockstep_${name}>)
 endmacro()
