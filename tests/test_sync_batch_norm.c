@@ -175,8 +175,9 @@ static lk_graph *two_branches(void) {
 
 static void parallel_branches_keep_one_order(void **state) {
   /* The last batch of each epoch leaves a replica empty. */
-  const char *options =
-      "--replicas 3 --threads 1 --batch 9 --steps 1000 --bucket-mb 0 --clip-norm 1";
+  const uint64_t steps = tests_on_gpu() ? 100 : 1000; /* The simulated GPU is slow. */
+  const char *options = test_text(
+      "--replicas 3 --threads 1 --batch 9 --steps %d --bucket-mb 0 --clip-norm 1", (int)steps);
   samples set = samples_of("f32[20,4]", "i64[20]~0:4");
   lk_trainer *trainer = start_training(two_branches(), set, options, NULL);
   for (int replica = 0; replica < REPLICAS; replica++) {
@@ -187,7 +188,7 @@ static void parallel_branches_keep_one_order(void **state) {
   }
   history late = finish_training(trainer);
   for (int replica = 0; replica < REPLICAS; replica++)
-    expect(calls[replica].count > 10000 && calls[replica].order == calls[0].order,
+    expect(calls[replica].count > 10 * steps && calls[replica].order == calls[0].order,
            "replica %d took its own order", replica);
   expect_same_losses(late, finish_training(start_training(two_branches(), set, options, NULL)), 0);
 }

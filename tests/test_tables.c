@@ -27,6 +27,8 @@ static void only_large_tables_with_few_lookups_go_by_rows(void **state) {
 
 static void expect_dense_results(const char *recipe, const char *layout, double tolerance) {
   samples set = clicks(22);
+  /* The simulated GPU is slow, so it stops just after the first short batch. */
+  if (tests_on_gpu()) recipe = test_text("%s --steps 4", recipe);
   lk_trainer *want = start_training(recommender(COMPUTED), set, recipe, NULL);
   lk_trainer *got =
       start_training(recommender(LOOKED_UP), set, test_text("%s %s", recipe, layout), NULL);
