@@ -14,8 +14,8 @@
 enum { TURNS = 3 };
 enum { DEFAULT_BUCKET_BYTES = 1 << 20, MAX_BUCKET_BYTES = 1 << 30 };
 
-/* A piece stays in the processors' caches, and a block in the nearest. */
-enum { LETTER_FLOATS = 1 << 8, PIECE_FLOATS = 1 << 19, BLOCK_FLOATS = 1 << 10 };
+/* A member's shard of a piece stays in its second-level cache, and a block in the first. */
+enum { LETTER_FLOATS = 1 << 8, SHARD_FLOATS = 1 << 14, BLOCK_FLOATS = 1 << 10 };
 
 /* Each member has two, used in turn: nobody can be two barriers ahead of a reader. */
 typedef struct lk_letter {
@@ -155,42 +155,90 @@ static void sum_own_shard(const lk_reducer *self, cursor *own, float weight, lk_
   }
 }
 
-/* Each member lays out the shards that the others own, and finds their sums in the same place. */
-static lk_status sum_piece(const lk_reducer *self, cursor *place, float weight, size_t count) {
-  lk_comm *comm = self->comm;
-  float *bucket = self->buckets + (size_t)comm->member * self->bucket_floats;
-  lk_range shard = lk_own_shard(comm, count);
-  cursor before = *place;
-  skip(place, shard.begin);
-  cursor own = *place;
-  skip(place, lk_range_size(shard));
+static void swap_run(float *restrict sums, float *restrict bucket, const float *restrict terms,
+                     float weight, size_t count) {
+  for (size_t i = 0; i < count; i++) {
+    sums[i] = bucket[i];
+    bucket[i] = weight * terms[i];
+  }
+}
 
-  cursor copy = before;
-  pack(&copy, weight, bucket, shard.begin);
-  copy = *place;
-  pack(&copy, weight, bucket + shard.end, count - shard.end);
-  LK_TRY(comm->barrier(comm));
-  sum_own_shard(self, &own, weight, shard);
-  LK_TRY(comm->barrier(comm));
-  unpack(&before, (lk_float_array){bucket, shard.begin});
-  unpack(place, (lk_float_array){bucket + shard.end, count - shard.end});
+/* Unpacks and packs in one pass, which fetches each of the bucket's cache lines only once. */
+static void swap_terms(cursor *to, cursor *from, float weight, float *bucket, size_t count) {
+  while (count > 0) {
+    lk_float_array terms = take(from, count);
+    count -= terms.count;
+    for (size_t done = 0; done < terms.count;) {
+      lk_float_array sums = take(to, terms.count - done);
+      swap_run(sums.values, bucket, terms.values + done, weight, sums.count);
+      bucket += sums.count;
+      done += sums.count;
+    }
+  }
+}
+
+/* For the shards that others own, takes the sums of the piece at `summed` out of the bucket, and
+ * puts in the terms of that at `next`. Both have `count` values. A cursor with no tensor is left
+ * out. */
+static void turn_bucket(const lk_reducer *self, cursor summed, cursor next, float weight,
+                        size_t count) {
+  lk_range shard = lk_own_shard(self->comm, count);
+  const lk_range others[] = {{0, shard.begin}, {shard.end, count}};
+  for (size_t side = 0; side < LK_COUNT(others); side++) {
+    float *bucket =
+        self->buckets + (size_t)self->comm->member * self->bucket_floats + others[side].begin;
+    size_t size = lk_range_size(others[side]);
+    size_t gap = side ? lk_range_size(shard) : 0;
+    if (summed.tensor) skip(&summed, gap);
+    if (next.tensor) skip(&next, gap);
+    if (summed.tensor && next.tensor && weight != 0) {
+      swap_terms(&summed, &next, weight, bucket, size);
+      continue;
+    }
+    if (summed.tensor) unpack(&summed, (lk_float_array){bucket, size});
+    if (next.tensor) pack(&next, weight, bucket, size);
+  }
+}
+
+/* Each member lays out the shards that the others own, and finds their sums in the same place. */
+static lk_status sum_equal_pieces(const lk_reducer *self, cursor *place, float weight,
+                                  size_t pieces, size_t count) {
+  lk_comm *comm = self->comm;
+  lk_range shard = lk_own_shard(comm, count);
+  cursor summed = {0};
+  for (size_t piece = 0; piece < pieces; piece++) {
+    turn_bucket(self, summed, *place, weight, count);
+    summed = *place;
+    LK_TRY(comm->barrier(comm));
+    skip(place, shard.begin);
+    sum_own_shard(self, place, weight, shard);
+    skip(place, count - shard.end);
+    LK_TRY(comm->barrier(comm));
+  }
+  turn_bucket(self, summed, (cursor){0}, weight, count);
   return LK_OK;
+}
+
+static lk_status sum_pieces(const lk_reducer *self, cursor place, float weight, size_t total) {
+  size_t count = LK_MIN(self->bucket_floats, (size_t)self->comm->members * SHARD_FLOATS);
+  if (total >= count) LK_TRY(sum_equal_pieces(self, &place, weight, total / count, count));
+  return total % count ? sum_equal_pieces(self, &place, weight, 1, total % count) : LK_OK;
 }
 
 #ifdef __x86_64__
 /* Wider loads keep more cache lines on their way at once. The bits are the same. */
 __attribute__((target("avx2"), flatten)) static lk_status
-sum_piece_avx2(const lk_reducer *self, cursor *place, float weight, size_t count) {
-  return sum_piece(self, place, weight, count);
+sum_pieces_avx2(const lk_reducer *self, cursor place, float weight, size_t total) {
+  return sum_pieces(self, place, weight, total);
 }
 #endif
 
-static lk_status sum_piece_quickly(const lk_reducer *self, cursor *place, float weight,
-                                   size_t count) {
+static lk_status sum_pieces_quickly(const lk_reducer *self, cursor place, float weight,
+                                    size_t total) {
 #ifdef __x86_64__
-  if (__builtin_cpu_supports("avx2")) return sum_piece_avx2(self, place, weight, count);
+  if (__builtin_cpu_supports("avx2")) return sum_pieces_avx2(self, place, weight, total);
 #endif
-  return sum_piece(self, place, weight, count);
+  return sum_pieces(self, place, weight, total);
 }
 
 static void add_letters(const letter *letters, int members, cursor *to, size_t count) {
@@ -235,10 +283,8 @@ static lk_status sum_on_one_host(lk_reducer *self, const request *sum) {
       return require_agreement(self->world, sum);
 
   cursor place = {sum->tensors};
-  if (is_short) add_letters(letters, comm->members, &place, sum->total);
-  size_t piece = LK_MIN(self->bucket_floats, PIECE_FLOATS);
-  for (size_t done = 0; !is_short && done < sum->total; done += piece)
-    LK_TRY(sum_piece_quickly(self, &place, sum->weight, LK_MIN(piece, sum->total - done)));
+  if (!is_short) return sum_pieces_quickly(self, place, sum->weight, sum->total);
+  add_letters(letters, comm->members, &place, sum->total);
   return LK_OK;
 }
 
