@@ -1,10 +1,11 @@
 """Times single ops on large fp32 inputs beside PyTorch, on one thread.
 
-Each runs within a training step, whose trace gives the time of the handles that came from it. Both
-sides count with their fastest run.
+Each runs within a training step, whose trace gives the time of the handles that came from it. The
+sides take turns, and in each round count with their fastest run.
 """
 
 import argparse
+import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -19,6 +20,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from harness import table_head, table_row, write_case
 from op_profile import traced
+
+# Gives Lockstep's time and PyTorch's.
+Timer = Callable[[], tuple[float, float]]
 
 ROWS, IMAGES = (1024, 4096), (16, 64, 64, 64)
 OPS: dict[str, tuple[tuple[int, ...], Callable[[Tensor], Tensor]]] = {
@@ -149,11 +153,10 @@ def lockstep_ms(train: list[object], batch: int) -> float:
     return sum(cost.ms for cost in costs if "/op/" in cost.node)
 
 
-def time_op(name: str, folder: Path) -> tuple[float, float]:
-    """Returns Lockstep's time and PyTorch's."""
+def op_timer(name: str, folder: Path) -> Timer:
     function, x = OPS[name][1], input_of(name)
     train = write_case(folder, Around(function), [x], torch.zeros(len(x), dtype=torch.int64))
-    return lockstep_ms(train, len(x)), pytorch_ms(function, x)
+    return lambda: (lockstep_ms(train, len(x)), pytorch_ms(function, x))
 
 
 PADDING_MODEL = """
@@ -168,7 +171,7 @@ padding (float[T, 64] x, int64[M] "x.offsets") => (float[N, 2] scores)
 """
 
 
-def time_sequence_pad(folder: Path) -> tuple[float, float]:
+def sequence_pad_timer(folder: Path) -> Timer:
     """No exporter writes this op. PyTorch gets the sequences already split."""
     lengths = [1 + i * 7 % 64 for i in range(1024)]
     x = torch.rand(sum(lengths), 64)
@@ -178,7 +181,7 @@ def time_sequence_pad(folder: Path) -> tuple[float, float]:
     onnx.save(onnx.parser.parse_model(PADDING_MODEL), folder / "model.onnx")
     train: list[object] = ["train", folder / "model.onnx", "--data", folder]
     sequences = list(x.split(lengths))  # type: ignore[no-untyped-call]
-    return (
+    return lambda: (
         lockstep_ms([*train, "--loss", "cross-entropy"], len(lengths)),
         pytorch_ms(lambda _: pad_sequence(sequences, batch_first=True), x),
     )
@@ -187,13 +190,17 @@ def time_sequence_pad(folder: Path) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ops", nargs="*", default=[*OPS, "sequence pad"])
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
     torch.set_num_threads(1)
     table_head("Op", "ms", "Over PyTorch")
-    for name in parser.parse_args().ops:
+    for name in args.ops:
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)
-            ours, theirs = time_op(name, folder) if name in OPS else time_sequence_pad(folder)
-        table_row(name, ours, theirs / ours)
+            timer = op_timer(name, folder) if name in OPS else sequence_pad_timer(folder)
+            rounds = [timer() for _ in range(args.rounds)]
+        lead = statistics.median(theirs / ours for ours, theirs in rounds)
+        table_row(name, statistics.median(ours for ours, _ in rounds), lead)
 
 
 if __name__ == "__main__":
