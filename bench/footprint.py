@@ -92,7 +92,9 @@ def seconds_to_first_step(train: list[object], run: Path, ranks: int) -> float:
     return seconds
 
 
-def memory(name: str, train: list[object], run: Path, with_ddp: bool) -> dict[str, float]:
+def memory(
+    name: str, train: list[object], run: Path, ddp_precision: str | None
+) -> dict[str, float]:
     steps = STEPS.get(name, 3)
     train = [*train, "--steps", steps]
     report = json.loads(lockstep("inspect", *train[1:], "--ranks", 2, "--json").stdout)
@@ -100,8 +102,8 @@ def memory(name: str, train: list[object], run: Path, with_ddp: bool) -> dict[st
     measured = peak_mib(command(*train, "--out", run, ranks=2))
     result = {"predicted_mib": predicted, "measured_mib": measured}
     result["error_percent"] = round(100 * (predicted / measured - 1), 1)
-    if with_ddp:
-        result["ddp_mib"] = peak_mib(timer_command(name, "bf16", 2, "--warmup", 1))
+    if ddp_precision:
+        result["ddp_mib"] = peak_mib(timer_command(name, ddp_precision, 2, "--warmup", 1))
         result["share_of_ddp"] = round(measured / result["ddp_mib"], 2)
     return result
 
@@ -119,6 +121,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=("memory", "launch"))
     parser.add_argument("workloads", nargs="*", default=STANDARD)
+    parser.add_argument("--precision", choices=("fp32", "bf16"), default="bf16")
     parser.add_argument("--no-ddp", action="store_true", help="leave PyTorch's memory out")
     args = parser.parse_intermixed_args()
     for name in args.workloads:
@@ -130,9 +133,10 @@ def main() -> None:
             run = Path(scratch, "run")
             train = write_case(Path(scratch), work.build(), [x], y)
             train += [*OPTIMIZER_FLAGS[work.optimizer], "--batch", batch]
-            train += ["--precision", "bf16", "--device", "cpu"]
+            train += ["--precision", args.precision, "--device", "cpu"]
             if args.what == "memory":
-                print(name, memory(name, train, run, not args.no_ddp), flush=True)
+                ddp_precision = None if args.no_ddp else args.precision
+                print(name, memory(name, train, run, ddp_precision), flush=True)
             else:
                 print(name, launch(train, run), flush=True)
 
