@@ -177,27 +177,26 @@ static void swap_terms(cursor *to, cursor *from, float weight, float *bucket, si
   }
 }
 
+/* A cursor with no tensor is left out. */
+static void turn_run(cursor *summed, cursor *next, float weight, float *bucket, size_t count) {
+  if (summed->tensor && next->tensor && weight != 0) {
+    swap_terms(summed, next, weight, bucket, count);
+    return;
+  }
+  if (summed->tensor) unpack(summed, (lk_float_array){bucket, count});
+  if (next->tensor) pack(next, weight, bucket, count);
+}
+
 /* For the shards that others own, takes the sums of the piece at `summed` out of the bucket, and
- * puts in the terms of that at `next`. Both have `count` values. A cursor with no tensor is left
- * out. */
+ * puts in the terms of that at `next`. Both have `count` values. */
 static void turn_bucket(const lk_reducer *self, cursor summed, cursor next, float weight,
                         size_t count) {
+  float *bucket = self->buckets + (size_t)self->comm->member * self->bucket_floats;
   lk_range shard = lk_own_shard(self->comm, count);
-  const lk_range others[] = {{0, shard.begin}, {shard.end, count}};
-  for (size_t side = 0; side < LK_COUNT(others); side++) {
-    float *bucket =
-        self->buckets + (size_t)self->comm->member * self->bucket_floats + others[side].begin;
-    size_t size = lk_range_size(others[side]);
-    size_t gap = side ? lk_range_size(shard) : 0;
-    if (summed.tensor) skip(&summed, gap);
-    if (next.tensor) skip(&next, gap);
-    if (summed.tensor && next.tensor && weight != 0) {
-      swap_terms(&summed, &next, weight, bucket, size);
-      continue;
-    }
-    if (summed.tensor) unpack(&summed, (lk_float_array){bucket, size});
-    if (next.tensor) pack(&next, weight, bucket, size);
-  }
+  turn_run(&summed, &next, weight, bucket, shard.begin);
+  if (summed.tensor) skip(&summed, lk_range_size(shard));
+  if (next.tensor) skip(&next, lk_range_size(shard));
+  turn_run(&summed, &next, weight, bucket + shard.end, count - shard.end);
 }
 
 /* Each member lays out the shards that the others own, and finds their sums in the same place. */
